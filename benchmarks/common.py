@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from glowplug_agent.names import ORDER_FILE_ENV
+from glowplug_agent.api.names import ORDER_FILE_ENV
 from tests.rigs.engine import PROBE, Engine
 from tests.rigs.paths import REPO, RIGS
 

@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 
 from benchmarks.common import OUT, Gpu, publish
-from glowplug_plugin import internals
-from glowplug_plugin.members import Worker
+from glowplug_plugin import vllm_hooks
+from glowplug_plugin.reporters import Worker
 from tests.rigs import traffic
 from tests.rigs.engine import Engine, fetch, steps_of
 
@@ -25,14 +25,14 @@ SCRAPE_SECONDS = 1
 def step_microseconds(*, hooked: bool) -> float:
     """The plugin's real hooks, round a worker that does nothing."""
     worker: Any = SimpleNamespace(
-        **dict.fromkeys(internals.STARTING, lambda: None),
+        **dict.fromkeys(vllm_hooks.STARTING, lambda: None),
         execute_model=lambda _: None,
         sample_tokens=lambda _: None,
         model_runner=SimpleNamespace(device=SimpleNamespace(type="cpu")),
     )
     if hooked:
         member = Worker(worker)
-        internals.on_step(worker, member._before_step, member._step_failed)
+        vllm_hooks.on_step(worker, member._before_step, member._step_failed)
     batch = SimpleNamespace(num_scheduled_tokens=dict.fromkeys(range(1024), 1))
 
     def step() -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.common import publish
-from glowplug_agent.status import Status
+from glowplug_agent.api.status import Status
 from tests.rigs import traffic
 from tests.rigs.allocator.replay import Judge
 from tests.rigs.engine import LLAMA, Engine

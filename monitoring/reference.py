@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from prometheus_client.metrics import MetricWrapperBase
 
-from glowplug_agent import metrics as agent
-from glowplug_operator import metrics as operator
+from glowplug_agent.server import metrics as agent
+from glowplug_operator.telemetry import metrics as operator
 from monitoring.recordings import RECORDINGS
 
 PAGE = """\

@@ -6,7 +6,7 @@ from grafana_foundation_sdk.cog.builder import Builder
 from grafana_foundation_sdk.models.common import VisibilityMode
 from grafana_foundation_sdk.models.dashboard import Panel
 
-from glowplug_agent.status import Phase
+from glowplug_agent.api.status import Phase
 from monitoring.labels import AGENT_JOB, OPERATOR_JOB, POD, WORKER
 from monitoring.panels import Query, bars, coloured, figure, graph, stack, states
 

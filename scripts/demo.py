@@ -16,7 +16,7 @@ from typing import Any
 
 import yaml
 
-from glowplug_agent.status import Phase, Status
+from glowplug_agent.api.status import Phase, Status
 from tests.rigs.cluster import control, engines
 from tests.rigs.paths import CACHE, MODELS, REPO, RIGS
 

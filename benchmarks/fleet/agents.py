@@ -6,8 +6,8 @@ import itertools
 import subprocess
 import time
 
-from glowplug_agent.names import PORT
-from glowplug_agent.status import Outcome, StepReport, WarmupReport
+from glowplug_agent.api.names import PORT
+from glowplug_agent.api.status import Outcome, StepReport, WarmupReport
 from tests.unit.operator.fleet import report
 
 # Not loopback, which an EndpointSlice may not hold.

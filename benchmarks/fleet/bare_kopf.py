@@ -5,9 +5,9 @@ from typing import Any
 
 import kopf
 
-from glowplug_operator import names
-from glowplug_operator.cluster import path_of
-from glowplug_operator.connection import Connection
+from glowplug_operator.api import names
+from glowplug_operator.kube.client import Connection
+from glowplug_operator.kube.cluster import path_of
 
 
 async def main() -> None:

@@ -16,10 +16,10 @@ import aiohttp
 
 from benchmarks.fleet.agents import Agents
 from benchmarks.fleet.subject import Subject, kubectl, server_cpu_seconds
-from glowplug_operator import names
-from glowplug_operator.api import Json
-from glowplug_operator.cluster import path_of
-from glowplug_operator.connection import Connection
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Json
+from glowplug_operator.kube.client import Connection
+from glowplug_operator.kube.cluster import path_of
 from tests.rigs.cluster.control import CONTEXT
 
 MERGE = "application/merge-patch+json"

@@ -1,1 +1,3 @@
-"""The Kubernetes operator and the command line."""
+"""The Kubernetes operator."""
+
+import glowplug_plugin.moved  # noqa: F401

@@ -74,12 +74,15 @@ class Allocator:
         allocated = self._stats()["allocated_bytes"]["all"]
         return int(allocated["peak"] - allocated["current"])
 
+    def allowed_fraction(self) -> float:
+        """The share of the device that torch may reserve. vLLM can lower it."""
+        return float(getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(self._device))
+
     def room(self, spare_below_cap: int = 0) -> int:
         """What a step may allocate: what is free or only cached, under the cap that vLLM may have set."""
         cached = sum(segment.releasable for segment in self.segments())
         free, total = torch.cuda.mem_get_info(self._device)
-        fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(self._device)
-        below_cap = int(total * fraction) - self._stats()["reserved_bytes"]["all"]["current"]
+        below_cap = int(total * self.allowed_fraction()) - self._stats()["reserved_bytes"]["all"]["current"]
         return int(max(0, cached + min(free - OUTSIDE_TORCH_BYTES, below_cap - spare_below_cap)))
 
     def obstacle(self) -> str:

@@ -14,17 +14,19 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from glowplug_plugin import guard
+from glowplug_plugin import moved, safe_hooks
 
 DIR_ENV = "GLOWPLUG_DIR"
 SOCKET_FILE = "agent.sock"
+# The agent puts this in its `X-Request-Id`, and vLLM keeps that within a request's id.
+OWN_ID = "glowplug-"
 REPORT_SECONDS = 1.0
 RECONNECT_SECONDS = 0.5
 
 Report = dict[str, Any]
 
 
-class Member:
+class Reporter:
     """One part of a running engine. It reports once a second, after each command, and on `notify`."""
 
     role: str
@@ -60,7 +62,7 @@ class Member:
             except OSError:
                 pass  # The agent is not there. It may be restarting.
             except Exception as error:
-                guard.record("channel", error)
+                safe_hooks.record("channel", error)
             time.sleep(RECONNECT_SECONDS)
 
     def _converse(self, line: socket.socket) -> None:
@@ -70,8 +72,10 @@ class Member:
         poller.register(self._woken, select.POLLIN)
         received, answered = b"", 0
         while True:
-            report = guard.attempt(f"{self.role} report", self.report) or {}
-            report.update(role=self.role, id=self._id, answered=answered, errors=list(guard.errors.values()))
+            report = safe_hooks.attempt(f"{self.role} report", self.report) or {}
+            report.update(
+                role=self.role, id=self._id, answered=answered, errors=list(safe_hooks.errors.values())
+            )
             line.sendall(json.dumps(report).encode() + b"\n")
             for descriptor, _ in poller.poll(REPORT_SECONDS * 1000):
                 if descriptor == self._woken.fileno():
@@ -79,7 +83,10 @@ class Member:
                 elif data := line.recv(4096):
                     *commands, received = (received + data).split(b"\n")
                     for command in map(json.loads, commands):
-                        guard.attempt("command", self.obey, command)
+                        safe_hooks.attempt("command", self.obey, command)
                         answered = command["number"]
                 else:
                     return
+
+
+moved.forward(__name__)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from glowplug_plugin import guard
+from glowplug_plugin import safe_hooks
 
 RECENT = 16
 
@@ -21,8 +21,8 @@ class Compiles:
     def watch(self) -> None:
         # vLLM has a monitor of its own, but it is off in eager mode and only writes to the log.
         if "triton.runtime.jit" in sys.modules:
-            guard.attempt("Triton hook", self._watch_triton)
-        guard.attempt("torch.compile hook", self._watch_dynamo)
+            safe_hooks.attempt("Triton hook", self._watch_triton)
+        safe_hooks.attempt("torch.compile hook", self._watch_dynamo)
 
     def _watch_triton(self) -> None:
         function = sys.modules["triton.runtime.jit"].JITFunction
@@ -45,7 +45,7 @@ class Compiles:
             started = time.monotonic()
             result = original(*args, **kwargs)
             self.count += 1
-            label = guard.attempt("compile name", name, *args) or "unknown"
+            label = safe_hooks.attempt("compile name", name, *args) or "unknown"
             seconds = round(time.monotonic() - started, 3)
             self.recent.append({"number": self.count, "name": label[:200], "seconds": seconds})
             return result

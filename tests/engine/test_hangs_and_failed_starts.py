@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-
 from glowplug_agent.config import Step
+
 from tests.rigs.engine import FLOAT32, LLAMA, Engine, fetch
 from tests.rigs.paths import MODELS
 

@@ -1,7 +1,7 @@
 """The objects that a resource stands for, as plain dicts. `glowplug render` and the operator share them."""
 
-from glowplug_operator import flags
-from glowplug_operator.api import Json, Notice, Resource
+from glowplug_operator.api.types import Json, Notice, Resource
+from glowplug_operator.manifests import vllm_flags
 from glowplug_operator.manifests.budget import budget
 from glowplug_operator.manifests.deployment import deployment
 from glowplug_operator.manifests.service import service
@@ -14,4 +14,4 @@ def render(resource: Resource, agent_image: str) -> list[Json]:
 
 
 def notices(resource: Resource) -> list[Notice]:
-    return flags.suspects([str(item) for item in resource.spec.args])
+    return vllm_flags.suspects([str(item) for item in resource.spec.args])

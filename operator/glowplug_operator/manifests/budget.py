@@ -1,7 +1,7 @@
 """The PodDisruptionBudget, which makes a node drain take the pods one at a time."""
 
-from glowplug_operator import names
-from glowplug_operator.api import Json, Resource
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Json, Resource
 from glowplug_operator.manifests.metadata import child_metadata
 
 

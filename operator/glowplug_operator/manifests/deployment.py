@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from glowplug_operator import names
-from glowplug_operator.api import Json, Resource
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Json, Resource
 from glowplug_operator.manifests.metadata import child_metadata
 from glowplug_operator.manifests.pod import pod_template, start_budget_seconds
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import ConfigDict, ValidationError
 
-from glowplug_agent.config import Strict
-from glowplug_agent.documents import InputError, describe
-from glowplug_operator import names
-from glowplug_operator.api import EnvVar, Json, Text
+from glowplug_agent.api.config import Strict
+from glowplug_agent.api.errors import InputError, describe
+from glowplug_operator.api import names
+from glowplug_operator.api.types import EnvVar, Json, Text
 
 _MERGED_BY = {
     "containers": "name",

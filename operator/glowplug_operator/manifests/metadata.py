@@ -1,7 +1,7 @@
 """What every child of a resource is called, and who owns it."""
 
-from glowplug_operator import names
-from glowplug_operator.api import Json, Resource
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Json, Resource
 
 
 def child_metadata(resource: Resource) -> Json:

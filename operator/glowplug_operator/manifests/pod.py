@@ -1,10 +1,10 @@
 """The pod: the user's vLLM image with its own entry point, and the agent beside it."""
 
-from glowplug_agent import names as agent
-from glowplug_agent.documents import InputError
-from glowplug_operator import flags, names
-from glowplug_operator.api import Json, Resource, Spec
-from glowplug_operator.manifests import sidecar, storage
+from glowplug_agent.api import names as agent
+from glowplug_agent.api.errors import InputError
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Json, Resource, Spec
+from glowplug_operator.manifests import sidecar, storage, vllm_flags
 from glowplug_operator.manifests.merge import merge_template
 
 DEFAULT_PORT = 8000
@@ -16,7 +16,7 @@ def start_budget_seconds(spec: Spec) -> int:
 
 def _args(spec: Spec) -> list[str]:
     own = [str(item) for item in spec.args]
-    split = spec.gpus > 1 and not flags.chooses_parallelism(own)
+    split = spec.gpus > 1 and not vllm_flags.chooses_parallelism(own)
     return [spec.model, *([f"--tensor-parallel-size={spec.gpus}"] if split else []), *own]
 
 
@@ -64,12 +64,12 @@ def _named_port(containers: list[Json]) -> int | None:
 def _expose(pod: Json, engine: Json, words: list[str]) -> int:
     """Makes sure that some container has the port that the Service targets. Returns vLLM's own port."""
     known = {entry["name"]: entry["value"] for entry in engine["env"] if entry.get("value")}
-    flagged = flags.port(words, known)
+    flagged = vllm_flags.port(words, known)
     number = flagged or _named_port([engine]) or DEFAULT_PORT
     if number == agent.PORT:
         raise InputError(f"spec.args: port {agent.PORT} is the agent's. Choose another --port.")
     if _named_port(pod["containers"] + pod["initContainers"]) is None:
-        if flagged is None and flags.has(words, "--port"):
+        if flagged is None and vllm_flags.has(words, "--port"):
             raise InputError(
                 "spec.args: the Service cannot tell which port --port is. Give a number from 1 to 65535, or "
                 f"declare a container port named {names.ENGINE_PORT_NAME} in spec.podTemplate."

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from glowplug_agent import names as agent
-from glowplug_agent.config import AgentConfig, Lifecycle, Warmup
-from glowplug_agent.documents import InputError
-from glowplug_operator import flags, names
-from glowplug_operator.api import Json, WarmupSpec
-from glowplug_plugin import causes
+from glowplug_agent.api import names as agent
+from glowplug_agent.api.config import AgentConfig, Lifecycle, Warmup
+from glowplug_agent.api.errors import InputError
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Json, WarmupSpec
+from glowplug_operator.manifests import vllm_flags
+from glowplug_plugin import startup_errors
 
 SHARED = "/run/glowplug"
 CONFIG = "/etc/glowplug/config"
@@ -168,7 +169,7 @@ def _load_plugin(engine: Json) -> None:
     inherited = "$(PYTHONPATH)" if engine.get("envFrom") else ""
     defaults = {
         agent.DIR_ENV: SHARED,
-        causes.FILE_ENV: engine.get("terminationMessagePath", TERMINATION_LOG),
+        startup_errors.FILE_ENV: engine.get("terminationMessagePath", TERMINATION_LOG),
         "PYTHONPATH": inherited,
     }
     add_defaults(engine, [{"name": name, "value": value} for name, value in defaults.items()])
@@ -186,12 +187,12 @@ def api_key(engine: Json) -> list[Json]:
     for entry in reversed(engine.get("env", [])):
         if entry["name"] in wanted:
             found.append(dict(entry))
-            wanted.update(flags.VARIABLE.findall(entry.get("value") or ""))
+            wanted.update(vllm_flags.VARIABLE.findall(entry.get("value") or ""))
     return found[::-1]
 
 
 def scheme(words: Sequence[str]) -> str:
-    return "https" if flags.has(words, "--ssl-certfile") else "http"
+    return "https" if vllm_flags.has(words, "--ssl-certfile") else "http"
 
 
 def connect(pod: Json, sidecar: Json, engine: Json, engine_url: str, key: list[Json]) -> None:

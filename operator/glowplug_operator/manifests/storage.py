@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from glowplug_operator.api import Json, Spec
+from glowplug_operator.api.types import Json, Spec
 
 HOME = "/home/glowplug"
 CACHE = "/var/cache/glowplug"

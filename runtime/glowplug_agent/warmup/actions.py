@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from glowplug_agent.client import Request
+from glowplug_agent.engine.http import Request
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 
-from glowplug_agent.members import Members
+from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.warmup import messages
+from glowplug_plugin import moved
 
 TRIES = 3
 STEPS_PER_TRY = 8
 
 
-async def lay(
-    members: Members, step: Callable[[], Awaitable[object]], *, extra: int = 0, tries: int = TRIES
+async def allocate(
+    members: EngineProcesses, step: Callable[[], Awaitable[object]], *, extra: int = 0, tries: int = TRIES
 ) -> str:
     """Returns what is wrong, or nothing. `step` gives the workers a chance to take a step."""
     for attempt in range(tries):
@@ -33,6 +34,9 @@ async def lay(
     return ""
 
 
-def describe(members: Members) -> str:
+def describe(members: EngineProcesses) -> str:
     laid = next((worker.arena for worker in members.gpus if worker.arena), None)
     return f"{messages.size(laid.size_bytes)} for a peak of {messages.size(laid.peak_bytes)}." if laid else ""
+
+
+moved.forward(__name__)

@@ -6,11 +6,11 @@ import json
 import sys
 from dataclasses import dataclass
 
-from glowplug_agent.client import Client, RequestError
-from glowplug_agent.members import Members
-from glowplug_agent.reports import Limits, Settings
-from glowplug_agent.status import EngineSummary
-from glowplug_agent.warmup import kinds
+from glowplug_agent.api.status import EngineSummary
+from glowplug_agent.engine import requests
+from glowplug_agent.engine.http import Client, RequestError
+from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.engine.plugin_reports import Limits, Settings
 
 # What the sampler may hold for each logit at once: 16-bit logits, and three 32-bit copies and a mask.
 BYTES_PER_LOGIT = 16
@@ -71,7 +71,7 @@ class Engine:
         )
 
 
-async def learn(client: Client, members: Members, settings: Settings | None) -> Engine:
+async def learn(client: Client, members: EngineProcesses, settings: Settings | None) -> Engine:
     """Waits until the engine listens, which it does just after the plugin has reported its settings."""
     while True:
         try:
@@ -119,7 +119,7 @@ async def _guess_limits(client: Client) -> Limits:
 
 async def _tasks(client: Client, model: str) -> tuple[str, ...]:
     """With no plugin to ask, the first kind of request that the engine takes tells what it is for."""
-    for task, smallest in kinds.SMALLEST.items():
+    for task, smallest in requests.SMALLEST.items():
         try:
             await client.send(smallest(model))
         except RequestError as error:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from glowplug_agent.client import RequestError
-from glowplug_agent.config import Step
-from glowplug_agent.reports import Laid
+from glowplug_agent.api.config import Step
+from glowplug_agent.engine.http import RequestError
+from glowplug_agent.engine.plugin_reports import ArenaReport
+from glowplug_plugin import moved
 
-MEMORY_CURE = "Lower `--max-num-seqs` or `--gpu-memory-utilization`."
+MEMORY_REMEDY = "Lower `--max-num-seqs` or `--gpu-memory-utilization`."
 NO_PLUGIN = (
     "The plugin reports no worker, so the warm-up went by requests alone: no arena, no proof and no "
     "allocator metrics. Check that the container keeps PYTHONPATH, and that VLLM_PLUGINS, if set, "
@@ -22,7 +23,7 @@ def _or_skip(step: str) -> str:
     return f", or add `{step}` to `warmup.skip`" if step in set(Step) else ""
 
 
-def arena_problem(laid: Laid) -> str:
+def arena_problem(laid: ArenaReport) -> str:
     if laid.setting:
         return f"`{laid.setting}` in PYTORCH_CUDA_ALLOC_CONF rules out an arena. Remove that setting."
     # An arena that lacks only some of its margin may well do, and the verifying pass shows whether it does.
@@ -33,9 +34,8 @@ def arena_problem(laid: Laid) -> str:
             f"A live tensor splits the arena: its largest free block is {size(laid.size_bytes)} and a step "
             f"needs {size(laid.peak_bytes)}. Restart the engine if its memory grows."
         )
-    return (
-        f"There was room for {size(laid.size_bytes)} of an arena of {size(laid.wanted_bytes)}. {MEMORY_CURE}"
-    )
+    got, wanted = size(laid.size_bytes), size(laid.wanted_bytes)
+    return f"There was room for {got} of an arena of {wanted}. {MEMORY_REMEDY}"
 
 
 def nothing_sent(tasks: Sequence[str]) -> str:
@@ -58,7 +58,7 @@ def request_failed(step: str, error: RequestError) -> str:
 def engine_stopped(step: str, crash: str) -> str:
     if "out of memory" in crash.lower():
         figures = ". ".join(crash.split(". ")[1:3]).rstrip(".")
-        return f"Warm-up ran out of GPU memory in step `{step}` ({figures}). {MEMORY_CURE}"
+        return f"Warm-up ran out of GPU memory in step `{step}` ({figures}). {MEMORY_REMEDY}"
     if crash:
         cure = f"See its log{_or_skip(step)}."
         return f"vLLM stopped in warm-up step `{step}`: {crash.splitlines()[0].rstrip('.')}. {cure}"
@@ -73,3 +73,6 @@ def timed_out(step: str, seconds: int, step_seconds: float) -> str:
         f"Warm-up timed out after {seconds} s, of which {step_seconds:.0f} s in step `{step}`. "
         f"Raise `warmup.timeoutSeconds`{_or_skip(step)}."
     )
+
+
+moved.forward(__name__)

@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from glowplug_agent.client import Request
-from glowplug_agent.config import Step
-from glowplug_agent.warmup import kinds, sampler
+from glowplug_agent.api.config import Step
+from glowplug_agent.engine import requests
+from glowplug_agent.engine.http import Request
+from glowplug_agent.engine.requests import GREEDY, PENALTIES, STREAM, TOP_P, chat, completion
+from glowplug_agent.warmup import sampler
 from glowplug_agent.warmup.actions import Action, Batch, PlannedStep, Together
 from glowplug_agent.warmup.engine import BYTES_PER_LOGIT, Engine
-from glowplug_agent.warmup.kinds import GREEDY, PENALTIES, STREAM, TOP_P, chat, completion
-from glowplug_agent.warmup.messages import MEMORY_CURE, size
+from glowplug_agent.warmup.messages import MEMORY_REMEDY, size
 
 USER_STEP = "requests"
 SKIPPED_BY_USER = "`warmup.skip` names it."
@@ -72,12 +73,12 @@ def _long_prompts(engine: Engine) -> list[list[int]]:
     length = max(1, min(total, engine.max_model_len - 2))
     count = min(-(-total // length), _largest_batch(engine), _prompts_admitted(engine, length))
     # They differ, or all but the first would be found in the prefix cache.
-    return [kinds.tokens(length, engine.limits.vocab_size, offset) for offset in range(count)]
+    return [requests.tokens(length, engine.limits.vocab_size, offset) for offset in range(count)]
 
 
 def _completions(engine: Engine) -> PlannedStep:
     _need_generation(engine)
-    prompt = kinds.TEXT if engine.tokenizer and engine.max_model_len > 16 else [0]
+    prompt = requests.TEXT if engine.tokenizer and engine.max_model_len > 16 else [0]
     return PlannedStep(Step.COMPLETIONS, [completion(engine.model, prompt)], required=True, frontend=True)
 
 
@@ -86,11 +87,11 @@ def _chat(engine: Engine) -> PlannedStep:
     return PlannedStep(Step.CHAT, [chat(engine.model)], frontend=True)
 
 
-def _both_apis(name: Step, for_completions: kinds.Options, for_chat: kinds.Options) -> "_Builder":
+def _both_apis(name: Step, for_completions: requests.Options, for_chat: requests.Options) -> "_Builder":
     def build(engine: Engine) -> PlannedStep:
         _need_generation(engine, text=True)
-        requests = [completion(engine.model, **for_completions), chat(engine.model, **for_chat)]
-        return PlannedStep(name, requests, frontend=True)
+        actions = [completion(engine.model, **for_completions), chat(engine.model, **for_chat)]
+        return PlannedStep(name, actions, frontend=True)
 
     return build
 
@@ -113,33 +114,37 @@ def _other_api(name: Step, make: Callable[..., Request]) -> "_Builder":
 def _tool_calls(engine: Engine) -> PlannedStep:
     _need_generation(engine, text=True)
     _need(engine.tools, "vLLM was not started with --enable-auto-tool-choice.")
-    choices: tuple[kinds.Options, ...] = ({}, STREAM, kinds.NAMED_TOOL | STREAM)
-    requests = [chat(engine.model, **kinds.TOOLS, **choice) for choice in choices]
-    return PlannedStep(Step.TOOL_CALLS, requests, frontend=True, tolerant=True)
+    choices: tuple[requests.Options, ...] = ({}, STREAM, requests.NAMED_TOOL | STREAM)
+    actions = [chat(engine.model, **requests.TOOLS, **choice) for choice in choices]
+    return PlannedStep(Step.TOOL_CALLS, actions, frontend=True, tolerant=True)
 
 
 def _images(engine: Engine) -> PlannedStep:
     _need_generation(engine, text=True)
     _need(engine.limits.images, "The model is not known to take images.")
-    requests = [chat(engine.model, kinds.image(*shape)) for shape in ((224, 224), (800, 600))]
-    return PlannedStep(Step.IMAGES, requests, frontend=True)
+    actions = [chat(engine.model, requests.image(*shape)) for shape in ((224, 224), (800, 600))]
+    return PlannedStep(Step.IMAGES, actions, frontend=True)
 
 
 def _embeddings(engine: Engine) -> PlannedStep:
     _need("embed" in engine.tasks, "The model does not make embeddings.")
-    several = kinds.embedding(engine.model, [kinds.TEXT, "Red."], encoding_format="base64")
-    return PlannedStep(Step.EMBEDDINGS, [kinds.embedding(engine.model), several], frontend=True)
+    several = requests.embedding(engine.model, [requests.TEXT, "Red."], encoding_format="base64")
+    return PlannedStep(Step.EMBEDDINGS, [requests.embedding(engine.model), several], frontend=True)
 
 
 def _classification(engine: Engine) -> PlannedStep:
     _need("classify" in engine.tasks, "The model does not classify.")
-    requests = [kinds.classification(engine.model, texts) for texts in (kinds.TEXT, [kinds.TEXT, "Red."])]
-    return PlannedStep(Step.CLASSIFICATION, requests, frontend=True)
+    actions = [
+        requests.classification(engine.model, texts) for texts in (requests.TEXT, [requests.TEXT, "Red."])
+    ]
+    return PlannedStep(Step.CLASSIFICATION, actions, frontend=True)
 
 
 def _scoring(engine: Engine) -> PlannedStep:
     _need({"embed", "classify", "token_embed", "score"} & set(engine.tasks), "The model does not score.")
-    return PlannedStep(Step.SCORING, [kinds.score(engine.model), kinds.rerank(engine.model)], frontend=True)
+    return PlannedStep(
+        Step.SCORING, [requests.score(engine.model), requests.rerank(engine.model)], frontend=True
+    )
 
 
 def _sampler_kernels(engine: Engine) -> PlannedStep:
@@ -162,7 +167,7 @@ def _speculation(engine: Engine) -> PlannedStep:
 
 def _lora(engine: Engine) -> PlannedStep:
     _need(engine.adapters, "No LoRA adapter is loaded.")
-    smallest = next((make for task, make in kinds.SMALLEST.items() if task in engine.tasks), None)
+    smallest = next((make for task, make in requests.SMALLEST.items() if task in engine.tasks), None)
     _need(smallest, "No built-in request fits the model.")
     assert smallest
     # vLLM keeps the adapters that it used last. A request for any other would evict one of them.
@@ -172,7 +177,7 @@ def _lora(engine: Engine) -> PlannedStep:
         # The LoRA kernels have variants by the number of tokens in a step.
         longest = min(_longest_step(engine), engine.max_model_len - 2)
         for length in sorted({min(length, longest) for length in (3, 16, 128, 129, longest - 1, longest)}):
-            actions.append(completion(fitting[-1], kinds.tokens(max(1, length), engine.limits.vocab_size)))
+            actions.append(completion(fitting[-1], requests.tokens(max(1, length), engine.limits.vocab_size)))
     left_out = len(engine.adapters) - len(fitting)
     note = f"{left_out} more adapters do not fit beside these. Raise --max-cpu-loras." if left_out else ""
     return PlannedStep(Step.LORA, actions, note)
@@ -180,7 +185,7 @@ def _lora(engine: Engine) -> PlannedStep:
 
 def _pooled(engine: Engine, inputs: list[list[int]]) -> Request:
     _need({"embed", "classify"} & set(engine.tasks), "No built-in request fits the model.")
-    return (kinds.embedding if "embed" in engine.tasks else kinds.classification)(engine.model, inputs)
+    return (requests.embedding if "embed" in engine.tasks else requests.classification)(engine.model, inputs)
 
 
 def _long_prompt(engine: Engine) -> PlannedStep:
@@ -197,11 +202,11 @@ def _prompt_logprobs(engine: Engine) -> PlannedStep:
     if engine.room_bytes is not None:
         row = engine.limits.vocab_size * BYTES_PER_LOGIT
         length = min(engine.room_bytes // 2 // row, PROMPT_LOGPROBS_CHUNK + 1)
-        _need(length >= 2, f"Only {size(engine.room_bytes)} of GPU memory is free. {MEMORY_CURE}")
-    prompt = kinds.tokens(max(1, min(length, engine.max_model_len - 2)), engine.limits.vocab_size)
+        _need(length >= 2, f"Only {size(engine.room_bytes)} of GPU memory is free. {MEMORY_REMEDY}")
+    prompt = requests.tokens(max(1, min(length, engine.max_model_len - 2)), engine.limits.vocab_size)
     counts = {0: prompt[:2], sampler.most_logprobs(engine, 1): prompt}
-    requests = [completion(engine.model, p, max_tokens=1, prompt_logprobs=n) for n, p in counts.items()]
-    return PlannedStep(Step.PROMPT_LOGPROBS, requests)
+    actions = [completion(engine.model, p, max_tokens=1, prompt_logprobs=n) for n, p in counts.items()]
+    return PlannedStep(Step.PROMPT_LOGPROBS, actions)
 
 
 def _full_batch(engine: Engine) -> PlannedStep:
@@ -212,10 +217,10 @@ def _full_batch(engine: Engine) -> PlannedStep:
         warning = (
             f"Only {count} of {engine.max_batch} sequences were sent: a full step needs "
             f"{size(engine.needed_bytes)} of GPU memory and {size(engine.room_bytes or 0)} is free. "
-            + MEMORY_CURE
+            + MEMORY_REMEDY
         )
     if "generate" not in engine.tasks:
-        inputs = [kinds.tokens(2, engine.limits.vocab_size)] * count
+        inputs = [requests.tokens(2, engine.limits.vocab_size)] * count
         return PlannedStep(Step.FULL_BATCH, [_pooled(engine, inputs)], warning=warning)
 
     # The sampler runs an option over the whole batch if one row asks for it, so one row does.
@@ -253,9 +258,9 @@ _BUILDERS: dict[Step, _Builder] = {
     Step.CHAT: _chat,
     Step.STREAMING: _both_apis(Step.STREAMING, STREAM, STREAM),
     Step.LOGPROBS: _logprobs,
-    Step.JSON_SCHEMA: _both_apis(Step.JSON_SCHEMA, kinds.JSON_SCHEMA, kinds.JSON_SCHEMA | GREEDY),
-    Step.RESPONSES: _other_api(Step.RESPONSES, kinds.response),
-    Step.MESSAGES: _other_api(Step.MESSAGES, kinds.message),
+    Step.JSON_SCHEMA: _both_apis(Step.JSON_SCHEMA, requests.JSON_SCHEMA, requests.JSON_SCHEMA | GREEDY),
+    Step.RESPONSES: _other_api(Step.RESPONSES, requests.response),
+    Step.MESSAGES: _other_api(Step.MESSAGES, requests.message),
     Step.TOOL_CALLS: _tool_calls,
     Step.IMAGES: _images,
     Step.EMBEDDINGS: _embeddings,

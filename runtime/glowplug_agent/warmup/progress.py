@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import AsyncIterator
 
-from glowplug_agent.members import Members
-from glowplug_agent.status import Outcome, StepReport, WarmupReport
+from glowplug_agent.api.status import Outcome, StepReport, WarmupReport
+from glowplug_agent.engine.plugin_link import EngineProcesses
 
 log = logging.getLogger("glowplug")
 
@@ -14,7 +14,7 @@ ENGINE_STEP = "engine"
 
 
 class Progress:
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: EngineProcesses) -> None:
         self._members = members
         self._started = self._step_started = time.monotonic()
         self.step = StepReport(name=ENGINE_STEP)

@@ -6,11 +6,11 @@ if that is 1 or a multiple of 16. The constants here are those of vLLM 0.35's sa
 
 from collections.abc import Callable, Hashable, Iterable
 
-from glowplug_agent.client import Request
-from glowplug_agent.warmup import kinds
+from glowplug_agent.engine import requests
+from glowplug_agent.engine.http import Request
+from glowplug_agent.engine.requests import GREEDY, PENALTIES, SEEDED, TOP_K, TOP_P, Options
 from glowplug_agent.warmup.actions import Action, Batch, Beside, Together
 from glowplug_agent.warmup.engine import Engine
-from glowplug_agent.warmup.kinds import GREEDY, PENALTIES, SEEDED, TOP_K, TOP_P, Options
 
 # Up to 64 rows, top-p splits each row over a power of two that depends on the batch and on the GPU's
 # processors. Above that it keeps a buffer, which grows until it has a row for each processor.
@@ -24,7 +24,7 @@ MAX_PAIRED_LOGPROBS = 20
 
 
 def short(engine: Engine, **options: object) -> Request:
-    return kinds.completion(engine.model, kinds.tokens(2, engine.limits.vocab_size), **options)
+    return requests.completion(engine.model, requests.tokens(2, engine.limits.vocab_size), **options)
 
 
 def held(engine: Engine, **options: object) -> Request:
@@ -60,7 +60,7 @@ def logprob_counts(engine: Engine) -> list[int]:
 
 
 def kernel_batches(engine: Engine, largest: int) -> list[Action]:
-    token = kinds.tokens(1, engine.limits.vocab_size)[0]
+    token = requests.tokens(1, engine.limits.vocab_size)[0]
     top_k = top_k_option(engine)
     # With a temperature of 0 or 1 and nothing else, the logits stay in the model's own type.
     alone: list[Options] = [GREEDY, {"temperature": 1}, PENALTIES, {"min_p": 0.05}, {"n": min(2, largest)}]
@@ -90,7 +90,7 @@ def token_id_batches(engine: Engine) -> list[Action]:
             return (ids - 1).bit_length(), (ids + 1) % 16 == 0, logprobs or _width_variant(ids)
 
         counts = _one_of_each(range(max(logprobs, 1), MAX_TOKEN_IDS + 1), variant)
-        ids = (kinds.tokens(count, engine.limits.vocab_size) for count in counts)
+        ids = (requests.tokens(count, engine.limits.vocab_size) for count in counts)
         return [short(engine, max_tokens=1, logprobs=0, logprob_token_ids=each) for each in ids]
 
     actions: list[Action] = [*widths(0)]
@@ -102,12 +102,14 @@ def token_id_batches(engine: Engine) -> list[Action]:
 
 def draft_batches(engine: Engine, largest: int) -> list[Action]:
     """Drafts have a sampler of their own. One token, again and again, gets a draft from any method."""
-    [token] = kinds.tokens(1, engine.limits.vocab_size)
+    [token] = requests.tokens(1, engine.limits.vocab_size)
     length = min(16, engine.max_model_len // 2)
 
     def repeating(**options: object) -> Request:
         prompt = [token] * length
-        return kinds.completion(engine.model, prompt, max_tokens=length, allowed_token_ids=[token], **options)
+        return requests.completion(
+            engine.model, prompt, max_tokens=length, allowed_token_ids=[token], **options
+        )
 
     logprobs = {"logprobs": most_logprobs(engine, 5)}
     alone: list[Options] = [

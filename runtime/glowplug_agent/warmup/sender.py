@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from glowplug_agent.client import Client, Request, RequestError, patiently
-from glowplug_agent.members import Members
-from glowplug_agent.status import StepReport
+from glowplug_agent.api.status import StepReport
+from glowplug_agent.engine.http import Client, Request, RequestError, patiently
+from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.warmup.actions import Action, Batch, Beside, PlannedStep, Together
 from glowplug_agent.warmup.engine import Engine
+from glowplug_plugin import moved
 
 # vLLM limits the prompts of one request, and parses them on its event loop.
 PROMPTS_PER_REQUEST = 256
@@ -21,7 +22,7 @@ TRIES_PER_SERVER = 16
 # The tokens added to a batch's answers at each try for a step with no request from outside in it.
 # An answer that outlasts those requests meets a gap between them.
 ALONE_TOKENS = (0, 8, 24, *[64] * 9)
-CROWDED = (
+OUTSIDE_TRAFFIC = (
     "Requests from outside kept joining its batches, so some kernels may still be cold. "
     "Send traffic only once the engine is Ready."
 )
@@ -49,7 +50,9 @@ async def _all(work: Iterable[Coroutine[Any, Any, None]]) -> None:
 
 
 class Sender:
-    def __init__(self, client: Client, members: Members, engine: Engine, spare_seconds: float) -> None:
+    def __init__(
+        self, client: Client, members: EngineProcesses, engine: Engine, spare_seconds: float
+    ) -> None:
         """`spare_seconds` is how long requests from outside may prolong a sweep."""
         self._spare_seconds = spare_seconds
         self._client, self._members, self._engine = client, members, engine
@@ -81,7 +84,7 @@ class Sender:
                 async with asyncio.timeout(self._spare_seconds):
                     await self._each(step, self._act_alone)
         except (_CrowdedError, TimeoutError):
-            self._sent.warnings.append(CROWDED)
+            self._sent.warnings.append(OUTSIDE_TRAFFIC)
         finally:
             self._members.tell("unwatch")
 
@@ -209,3 +212,6 @@ def _bulk(batch: Batch, length: int) -> Iterator[Request]:
     for start in range(0, count, PROMPTS_PER_REQUEST):
         prompts = [body["prompt"]] * min(PROMPTS_PER_REQUEST, count - start)
         yield replace(batch.bulk, body={**body, "prompt": prompts, "max_tokens": length})
+
+
+moved.forward(__name__)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from glowplug_agent.status import Phase, Sample, Status, Worker
-from glowplug_agent.trends import Watch
-from glowplug_operator import drift
-from glowplug_operator.api import DriftSpec
-from glowplug_operator.conditions import Claim
-from glowplug_operator.pods import Pod
+from glowplug_agent.api.status import Phase, Sample, Status, Worker
+from glowplug_agent.memory.trends import WorkerTrends
+from glowplug_operator.api.conditions import Claim
+from glowplug_operator.api.types import DriftSpec
+from glowplug_operator.policy import drift
+from glowplug_operator.policy.facts import Pod
 from tests.rigs.paths import REPO, RIGS
 
 POD = Pod(name="a", uid="a", ready=True)
@@ -28,7 +28,7 @@ class Judge:
 
     # Each change of the reported verdict, with its second. None is the end of one.
     changes: list[tuple[float, str | None]] = field(default_factory=list)
-    _suspicions: dict[str, drift.Suspicion] = field(default_factory=dict)
+    _suspicions: dict[str, drift.PendingVerdict] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str | None:
@@ -67,7 +67,7 @@ def replay(path: Path, intervals: Sequence[int]) -> dict[int, Judge]:
     """Times are from the run's onset."""
     run = json.loads(lzma.decompress(path.read_bytes()))
     samples = [Sample.model_validate(sample) for sample in run["samples"]]
-    baseline, watch = samples[0], Watch(samples[0], samples[0])
+    baseline, watch = samples[0], WorkerTrends(samples[0], samples[0])
     judges = {interval: Judge() for interval in intervals}
     for second, sample in enumerate(samples):
         if second in run["baselines"]:

@@ -6,11 +6,13 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from glowplug_agent import boots, caretaker, drain, names, phases, rewarm
-from glowplug_agent.client import Address
-from glowplug_agent.config import AgentConfig, Warmup
-from glowplug_agent.launch import running_sidecar
-from glowplug_agent.view import status_of
+from glowplug_agent.api import names
+from glowplug_agent.api.config import AgentConfig, Warmup
+from glowplug_agent.engine import discovery
+from glowplug_agent.engine.http import Address
+from glowplug_agent.launch.main import running_sidecar
+from glowplug_agent.lifecycle import agent, drain, rewarm, supervisor
+from glowplug_agent.server.status import status_of
 from tests.rigs.engine import free_port
 from tests.rigs.standin import StandIn
 
@@ -62,12 +64,12 @@ class Pod:
 
 @pytest.fixture
 async def pod(monkeypatch):
-    monkeypatch.setattr(boots, "GRACE_SECONDS", 0.5)
-    monkeypatch.setattr(boots, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(phases, "TICK_SECONDS", 0.02)
-    monkeypatch.setattr(phases, "HINDSIGHT_SECONDS", 0.2)
+    monkeypatch.setattr(discovery, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(discovery, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(agent, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(agent, "HINDSIGHT_SECONDS", 0.2)
     for name in ("TICK_SECONDS", "SIGNAL_SECONDS", "SETTLE_SECONDS", "RESTART_SETTLE_SECONDS"):
-        monkeypatch.setattr(caretaker, name, 0.02)
+        monkeypatch.setattr(supervisor, name, 0.02)
     monkeypatch.setattr(drain, "POLL_SECONDS", 0.01)
     monkeypatch.setattr(drain, "QUIET_SECONDS", 0.05)
     monkeypatch.setattr(rewarm, "PAUSE_SECONDS", 0.01)

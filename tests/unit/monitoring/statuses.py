@@ -1,14 +1,18 @@
 """What an agent reports, with every field there."""
 
-from glowplug_agent.samples import Allocator, Growth, Host, Sample, Trend
-from glowplug_agent.status import (
+from glowplug_agent.api.status import (
+    Allocator,
     Arena,
     EngineSummary,
+    Growth,
+    Host,
     MemorySplit,
     Phase,
+    Sample,
     Stage,
     Status,
     StepReport,
+    Trend,
     WarmupReport,
     Worker,
 )

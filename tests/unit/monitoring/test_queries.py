@@ -12,8 +12,8 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from glowplug_agent.metrics import exposition
-from glowplug_operator import metrics as operator
+from glowplug_agent.server.metrics import exposition
+from glowplug_operator.telemetry import metrics as operator
 from monitoring.alerts import ALERTS
 from monitoring.recordings import RECORDINGS
 from monitoring.reference import operator_entries

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from glowplug_agent.metrics import exposition
-from glowplug_agent.status import Phase
+from glowplug_agent.api.status import Phase
+from glowplug_agent.server.metrics import exposition
 from monitoring.alerts import ALERTS
 from tests.rigs import grafana
 from tests.rigs.cluster.prometheus import promtool

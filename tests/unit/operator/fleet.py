@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
-from glowplug_agent.status import Allocator, Phase, Sample, Status, Worker
-from glowplug_operator.pods import Container, Pod
+from glowplug_agent.api.status import Allocator, Phase, Sample, Status, Worker
+from glowplug_operator.policy.facts import Container, Pod
 
 MIB = 1 << 20
 BASELINE = Allocator(

@@ -1,6 +1,7 @@
 """Resources for the tests. GOOD and BAD go through both the models and a real API server."""
 
-from glowplug_operator import api, manifests
+from glowplug_operator import manifests
+from glowplug_operator.api import types
 
 
 def document(name="m", **spec):
@@ -14,7 +15,7 @@ def document(name="m", **spec):
 
 
 def template(**spec):
-    deployment, *_ = manifests.render(api.parse(document(**spec)), "agent:1")
+    deployment, *_ = manifests.render(types.parse(document(**spec)), "agent:1")
     return deployment["spec"]["template"]
 
 

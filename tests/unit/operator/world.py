@@ -8,12 +8,11 @@ import copy
 import itertools
 import json
 
-from glowplug_agent.samples import Growth, Trend
-from glowplug_agent.status import Phase, Receipt
-from glowplug_operator import api, names
-from glowplug_operator.cluster import ClusterError
-from glowplug_operator.conditions import timestamp
-from glowplug_operator.reconcile import Reconciler, Services
+from glowplug_agent.api.status import Growth, Phase, Receipt, Trend
+from glowplug_operator.api import names, types
+from glowplug_operator.api.conditions import timestamp
+from glowplug_operator.controller.vllmdeployment import Reconciler, Services
+from glowplug_operator.kube.cluster import ClusterError
 from tests.unit.operator.fleet import at, report, risen, worker
 from tests.unit.operator.specs import document
 
@@ -160,7 +159,7 @@ class World:
 
     @property
     def status(self):
-        return api.Status.model_validate(self.objects[names.KIND].get("status", {}))
+        return types.Status.model_validate(self.objects[names.KIND].get("status", {}))
 
     def reason(self, kind="Ready"):
         return getattr(self.status.condition(kind), "reason", None)

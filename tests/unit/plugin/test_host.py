@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from glowplug_agent.samples import Sample
+from glowplug_agent.api.status import Sample
 from glowplug_plugin import host
 
 V1 = {"memory.stat": "rss 1\ntotal_cache 9000\ntotal_rss 500\ntotal_shmem 70\n"}

@@ -10,15 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 import glowplug_plugin
-from glowplug_agent.members import Members
-from glowplug_plugin import channel, guard, internals, members
+from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_plugin import channel, reporters, safe_hooks, vllm_hooks
 
 SOURCES = sorted(Path(glowplug_plugin.__file__).parent.glob("*.py"))
 
 
 @pytest.fixture(autouse=True)
 def no_errors(monkeypatch):
-    monkeypatch.setattr(guard, "errors", {})
+    monkeypatch.setattr(safe_hooks, "errors", {})
 
 
 def broken(*_):
@@ -30,28 +30,28 @@ def test_plugin_is_python_3_10_and_needs_only_the_engines_packages(source):
     nodes = list(ast.walk(ast.parse(source.read_text(), feature_version=(3, 10))))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    allowed = {"glowplug_plugin", "torch", *(["vllm"] if source.name == "internals.py" else [])}
+    allowed = {"glowplug_plugin", "torch", *(["vllm"] if source.name == "vllm_hooks.py" else [])}
     assert {name.split(".")[0] for name in modules} - sys.stdlib_module_names <= allowed
 
 
 def test_vllm_with_none_of_the_hooks_is_left_alone(monkeypatch):
     monkeypatch.setenv(channel.DIR_ENV, "/nowhere")
-    members.register()
-    assert set(guard.errors) == {"core hook", "worker hook"}
+    reporters.register()
+    assert set(safe_hooks.errors) == {"core hook", "worker hook"}
 
 
 def test_plugin_does_nothing_without_an_agents_folder(monkeypatch):
     monkeypatch.delenv(channel.DIR_ENV, raising=False)
-    members.register()
-    assert guard.errors == {}
+    reporters.register()
+    assert safe_hooks.errors == {}
 
 
 def test_error_in_a_step_hook_is_logged_once_and_changes_no_result(caplog):
     worker = SimpleNamespace(execute_model=lambda _, extra: extra)
-    internals.on_step(worker, broken, broken)
+    vllm_hooks.on_step(worker, broken, broken)
     batch = SimpleNamespace(num_scheduled_tokens={"a": 1})
     assert [worker.execute_model(batch, extra=n) for n in range(3)] == [0, 1, 2]
-    assert list(guard.errors.values()) == ["execute_model: ValueError: ours"]
+    assert list(safe_hooks.errors.values()) == ["execute_model: ValueError: ours"]
     assert len(caplog.records) == 1
 
 
@@ -63,7 +63,7 @@ def test_vllms_own_error_is_noted_and_goes_on_unchanged(method):
         raise error
 
     worker = SimpleNamespace(execute_model=fail, sample_tokens=fail)
-    internals.on_step(worker, lambda _: None, seen.append)
+    vllm_hooks.on_step(worker, lambda _: None, seen.append)
     with pytest.raises(MemoryError) as raised:
         getattr(worker, method)(SimpleNamespace(num_scheduled_tokens={}))
     assert seen == [raised.value] == [error]
@@ -75,12 +75,12 @@ async def test_core_reports_to_whichever_agent_is_there(monkeypatch):
     engine.sleep = lambda level: setattr(engine, "asleep", True)
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv(channel.DIR_ENV, folder)
-        members.Core(engine)
+        reporters.Core(engine)
         # With no agent, nothing may fill up and block the engine.
         for _ in range(5000):
             engine.sleep(level=1)
         for _ in range(2):
-            agent = Members()
+            agent = EngineProcesses()
             await agent.listen(Path(folder, channel.SOCKET_FILE))
             await asyncio.wait_for(agent.changed(), 20)
             await agent.refresh()

@@ -1,0 +1,86 @@
+"""The request paths that are timed. Each is one that the warm-up takes too."""
+
+import secrets
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from glowplug_agent.api.config import Step
+from glowplug_agent.engine import requests
+from glowplug_agent.engine.http import Request
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    # Called for each request. The client adds a new `cache_salt`, so the prefix cache never helps.
+    request: Callable[[], Request]
+    # Why it is not sent.
+    left_out: str = ""
+
+
+@dataclass(frozen=True)
+class Target:
+    model: str
+    may_speculate: bool = False
+    batch: int = 1
+
+
+def openers(target: Target) -> list[Path]:
+    """Whether the server answers these tells what else to send, so no first request is spent on asking."""
+    model = target.model
+    return [
+        Path(Step.COMPLETIONS, partial(requests.completion, model)),
+        Path(Step.CHAT, partial(requests.chat, model)),
+    ]
+
+
+def followers(target: Target, answered: Collection[str]) -> list[Path]:
+    if not answered:
+        return _pooling(target)
+    return [*_options(target, answered), *(_chat(target.model) if Step.CHAT in answered else ())]
+
+
+def _options(target: Target, answered: Collection[str]) -> Iterator[Path]:
+    # A chat template makes the prompt longer, and the model's own time hides a stall.
+    bare = Step.COMPLETIONS in answered
+    ask: Callable[..., Request] = partial(requests.completion if bare else requests.chat, target.model)
+    logprobs: dict[str, Any] = {"logprobs": 5} if bare else {"logprobs": True, "top_logprobs": 5}
+    # On the CPU, vLLM 0.32 dies of a top-k while it speculates.
+    risk = "It can kill a CPU engine that speculates, and /metrics does not rule speculation out"
+
+    yield Path(Step.STREAMING, partial(ask, **requests.STREAM))
+    yield Path("greedy", partial(ask, **requests.GREEDY))
+    yield Path("top-p", partial(ask, **requests.TOP_P))
+    yield Path("top-k", partial(ask, **requests.TOP_K), risk if target.may_speculate else "")
+    yield Path("seeded-top-p", partial(ask, **requests.SEEDED, **requests.TOP_P))
+    yield Path("penalties", partial(ask, **requests.PENALTIES))
+    yield Path(Step.LOGPROBS, partial(ask, **logprobs))
+    # Even a warm server compiles each new schema. With a new one each time, that cancels out.
+    yield Path(Step.JSON_SCHEMA, lambda: ask(**requests.json_schema(f"f{secrets.token_hex(4)}")))
+    if bare:
+        yield Path(Step.PROMPT_LOGPROBS, partial(ask, prompt_logprobs=1))
+    if bare and target.batch > 1:
+        yield Path("batch", partial(ask, [requests.TEXT] * target.batch, **requests.SEEDED, **requests.TOP_P))
+
+
+def _chat(model: str) -> list[Path]:
+    # vLLM keeps what it has made of an image, so each request has another.
+    shades = iter(secrets.SystemRandom().sample(range(256), 256))
+    return [
+        Path(Step.RESPONSES, partial(requests.response, model)),
+        Path(Step.MESSAGES, partial(requests.message, model)),
+        Path(Step.TOOL_CALLS, partial(requests.chat, model, **requests.TOOLS)),
+        Path(Step.IMAGES, lambda: requests.chat(model, requests.image(224, 224, next(shades)))),
+    ]
+
+
+def _pooling(target: Target) -> list[Path]:
+    model, texts = target.model, [requests.TEXT] * target.batch
+    return [
+        Path(Step.EMBEDDINGS, partial(requests.embedding, model, texts)),
+        Path(Step.CLASSIFICATION, partial(requests.classification, model, texts)),
+        Path(Step.SCORING, partial(requests.score, model)),
+        Path("rerank", partial(requests.rerank, model)),
+    ]

@@ -1,0 +1,85 @@
+"""`glowplug inject`."""
+
+import click
+from click.core import ParameterSource
+
+from glowplug_cli import options
+
+
+@click.command()
+@click.option("--remove", is_flag=True, help="Take glowplug out again.")
+@click.option(
+    "--container",
+    "-c",
+    "containers",
+    multiple=True,
+    metavar="[WORKLOAD/]NAME",
+    help="The container that runs vLLM, where that is not plain. Repeat it for several workloads.",
+)
+@click.option(
+    "--observe-only", is_flag=True, help="Only measure: no warm-up, and no change to probes or hooks."
+)
+@click.option(
+    "--drift-action",
+    type=click.Choice(["Report", "Rewarm"], case_sensitive=False),
+    default="Report",
+    show_default=True,
+    metavar="Report|Rewarm",
+    help="What the operator, if there is one, does about a pod that drifts.",
+)
+@click.option("--config", metavar="FILE", help="A YAML file with a `warmup:` and a `lifecycle:` block.")
+@options.agent_image
+@click.argument("file", metavar="FILE|-")
+@click.pass_context
+def inject(
+    context: click.Context,
+    remove: bool,
+    containers: tuple[str, ...],
+    observe_only: bool,
+    drift_action: str,
+    config: str | None,
+    agent_image: str,
+    file: str,
+) -> None:
+    """Add the agent to the vLLM workloads in FILE, and print the result.
+
+    It changes Deployments, StatefulSets, LeaderWorkerSets and LLMInferenceServices, and leaves the rest of
+    the file as it is. It needs no cluster.
+
+    \b
+    Examples:
+      glowplug inject --agent-image IMAGE vllm.yaml | kubectl apply -f -
+      kubectl get deployment vllm -o yaml | glowplug inject --agent-image IMAGE -
+      glowplug inject --remove injected.yaml
+    """
+    for name in ("containers", "observe_only", "drift_action", "config") if remove else ():
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            flag = next(option.opts[0] for option in inject.params if option.name == name)
+            raise click.UsageError(f"--remove takes out everything. Leave out {flag}.")
+    if observe_only and drift_action == "Rewarm":
+        raise click.UsageError("With --observe-only the agent cannot Rewarm. Leave out one of the two.")
+    if config == file == "-":
+        raise click.UsageError("Only one of FILE and --config can be standard input.")
+
+    from glowplug_agent.api.errors import InputError
+    from glowplug_cli.inject import inject_file, remove_from_file
+    from glowplug_cli.inject.options import Options, load_config
+
+    try:
+        if remove:
+            result = remove_from_file(file)
+        else:
+            is_given = context.get_parameter_source("agent_image") is not ParameterSource.DEFAULT
+            chosen = Options(
+                agent_image if is_given else None,
+                load_config(config),
+                containers,
+                observe_only,
+                drift_action == "Rewarm",
+            )
+            result = inject_file(file, chosen)
+    except InputError as error:
+        raise click.ClickException(str(error)) from None
+    for line in result.report:
+        click.echo(line, err=True)
+    click.echo(result.content, nl=False)

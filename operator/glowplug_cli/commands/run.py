@@ -1,0 +1,71 @@
+"""The commands that run beside vLLM: `glowplug run` and the sidecar's `glowplug agent`."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from glowplug_agent.api import names
+
+port_option = click.option(
+    "--port",
+    type=click.IntRange(1, 65535),
+    default=names.PORT,
+    show_default=True,
+    help="The port of /readyz, /status and /metrics.",
+)
+host_option = click.option("--host", help="The address of that port.  [default: all addresses]")
+config_option = click.option("--config", metavar="FILE", help="A YAML file with a `warmup:` block.")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@port_option
+@host_option
+@config_option
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+def run(port: int, host: str | None, config: str | None, command: tuple[str, ...]) -> None:
+    """Run vLLM as a child process, and warm it.
+
+    Signals go on to vLLM, and its exit code is this command's.
+
+    \b
+    Examples:
+      glowplug run -- vllm serve meta-llama/Llama-3.1-8B
+      glowplug run --config warmup.yaml -- vllm serve meta-llama/Llama-3.1-8B
+    """
+    from glowplug_agent.api.errors import InputError
+    from glowplug_agent.launch.main import run_with_child
+    from glowplug_agent.warmup.user_requests import load_requests
+    from glowplug_cli.config_file import load_agent_config
+
+    try:
+        settings = load_agent_config(config)
+        if "lifecycle" in settings.model_fields_set:
+            raise InputError(
+                f"{config}: lifecycle: needs a pod. Remove it; vLLM's `--shutdown-timeout` drains."
+            )
+        # Found now, a bad line does not cost a whole start of the engine.
+        load_requests(settings.warmup)
+        sys.exit(run_with_child(command, settings, host, port))
+    except InputError as error:
+        raise click.ClickException(str(error)) from None
+
+
+@click.command(hidden=True)
+@port_option
+@host_option
+@config_option
+def agent(port: int, host: str | None, config: str | None) -> None:
+    """Run as the sidecar of a vLLM container."""
+    from glowplug_agent.api.errors import InputError
+    from glowplug_agent.launch.main import run_as_sidecar
+    from glowplug_cli.config_file import load_agent_config
+
+    folder = os.environ.get(names.DIR_ENV)
+    if not folder:
+        raise click.ClickException(f"Set {names.DIR_ENV} to the folder that is shared with vLLM.")
+    try:
+        run_as_sidecar(Path(folder), load_agent_config(config), host, port)
+    except InputError as error:
+        raise click.ClickException(str(error)) from None

@@ -1,0 +1,47 @@
+"""What the user asked of `inject`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from glowplug_agent.api.config import Lifecycle, Strict
+from glowplug_agent.api.errors import InputError
+from glowplug_cli.config_file import load_settings
+from glowplug_operator.api.types import WarmupSpec
+from glowplug_operator.manifests import sidecar
+
+
+class Config(Strict):
+    """The two blocks as a VLLMDeployment has them."""
+
+    warmup: WarmupSpec = Field(default_factory=WarmupSpec)
+    lifecycle: Lifecycle = Field(default_factory=Lifecycle)
+
+    @field_validator("warmup", mode="before")
+    @classmethod
+    def _names_no_file(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "requestsFile" in given:
+            raise ValueError(
+                "a pod cannot read `requestsFile`. Put it in a ConfigMap, and use `requestsFrom`"
+            )
+        return given
+
+
+@dataclass(frozen=True)
+class Options:
+    # None keeps the image of an earlier run.
+    agent_image: str | None
+    config: Config = field(default_factory=Config)
+    containers: tuple[str, ...] = ()
+    observe_only: bool = False
+    rewarm: bool = False
+
+
+def load_config(path: str | None) -> Config:
+    config = load_settings(path, Config)
+    try:
+        sidecar.config(config.warmup, config.lifecycle)
+    except InputError as error:
+        raise InputError(f"{path}: {str(error).replace('spec.', '')}") from None
+    return config

@@ -1,0 +1,220 @@
+"""Adds the agent to the data of one template, and takes it out."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from glowplug_agent.api import names as agent_names
+from glowplug_agent.api.errors import InputError
+from glowplug_cli.inject import engines, probes, undo
+from glowplug_cli.inject.options import Options
+from glowplug_cli.inject.workloads import KSERVE_ENGINE, Template, ensure, name_of
+from glowplug_cli.yamledit.parser import unshared
+from glowplug_operator.api import names
+from glowplug_operator.api.quantity import amount
+from glowplug_operator.api.types import Json
+from glowplug_operator.manifests import sidecar, vllm_flags
+from glowplug_operator.manifests.pod import DEFAULT_PORT
+
+# Equal requests and limits. The agent has one thread, and a whole core would be set aside for it alone.
+GUARANTEED = {"cpu": "500m", "memory": "512Mi"}
+# Starts the agent again without ending its container. A sidecar that has exited makes its pod unready even
+# if it has no probe, and one that restarts has a LeaderWorkerSet delete the whole group.
+KEEP_RUNNING = """trap 'kill $!; wait $!; exit 0' TERM; while :; do "$0" "$@" & wait $!; sleep 1; done"""
+
+
+def label_value(name: str) -> str:
+    value = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-_.")
+    if 0 < len(value) <= 63:
+        return value
+    return f"{value[:54]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")
+
+
+def _annotation(text: str) -> str:
+    """KServe runs its whole spec through Go's templates. In JSON, two braces can open only in a string."""
+    return text.replace("{{", "{\\u007b")
+
+
+def _check_room(pod: Json, engine: Json, volumes: list[Json]) -> None:
+    containers = (pod.get("initContainers") or []) + pod["containers"]
+    ours = {names.AGENT_CONTAINER} | {volume["name"] for volume in volumes}
+    for item in containers + (pod.get("volumes") or []):
+        if item["name"] in ours:
+            raise InputError(
+                f"the pod has a container or volume {item['name']!r} that is not in inject's record. "
+                "Rename it, or start again from the original file."
+            )
+    ports = [port["containerPort"] for container in containers for port in container.get("ports") or []]
+    if agent_names.PORT in (*ports, _port(engine)):
+        raise InputError(f"port {agent_names.PORT} is the agent's. Choose another for your container.")
+    variables = [entry["name"] for entry in engine.get("env") or []]
+    for name in ("PYTHONPATH", "VLLM_PLUGINS"):
+        if variables.count(name) > 1:
+            raise InputError(f"the container {engine['name']!r} sets {name} twice. Remove one.")
+    if agent_names.DIR_ENV in variables:
+        raise InputError(
+            f"the container {engine['name']!r} sets {agent_names.DIR_ENV}, which is ours. Remove it."
+        )
+
+
+def _check_order(template: Template, engine: Json) -> None:
+    """A leader is warm only once its workers run, so they must not wait for it."""
+    kind, spec = template.owner["kind"], template.owner["spec"]
+    waits = "the workers would wait for a leader that is Ready only when they run"
+    if (
+        spec.get("startupPolicy") == "LeaderReady"
+        and (spec.get("leaderWorkerTemplate") or {}).get("size", 1) != 1
+    ):
+        raise InputError(f"spec.startupPolicy: {waits}. Make it LeaderCreated, or use --observe-only.")
+    if engines.joins_ray(engine) and not template.is_group:
+        raise InputError(
+            "outside a LeaderWorkerSet, the agent cannot tell a Ray worker from a server that is still "
+            "starting. Give the workers a template of their own, or use --observe-only."
+        )
+    one_by_one = kind == "StatefulSet" and spec.get("podManagementPolicy") != "Parallel"
+    if one_by_one and spec.get("replicas", 1) != 1 and engines.spans_nodes(engine):
+        raise InputError(f"spec.podManagementPolicy: {waits}. Make it Parallel, or use --observe-only.")
+
+
+def _port(engine: Json) -> int | None:
+    known = {entry["name"]: str(entry["value"]) for entry in engine.get("env") or [] if entry.get("value")}
+    return vllm_flags.port(engines.words(engine), known)
+
+
+def _engine_url(template: Template, engine: Json) -> str:
+    """A best guess: the agent uses it only if the plugin does not load."""
+    ports = [port["containerPort"] for port in engine.get("ports") or []]
+    # KServe puts a proxy in front of the decoding half.
+    behind_proxy = template.has_presets and template.body.get("prefill") is not None
+    usual = DEFAULT_PORT + behind_proxy
+    port = _port(engine) or (ports[0] if ports and usual not in ports else usual)
+    return f"{sidecar.scheme(engines.words(engine))}://127.0.0.1:{port}"
+
+
+def _fit_resources(pod: Json, agent: Json) -> None:
+    """Only a Guaranteed pod gets cores of its own, and a quota may demand a CPU limit of each container."""
+    given = [each.get("resources") or {} for each in (pod.get("initContainers") or []) + pod["containers"]]
+    limits = [each.get("limits") or {} for each in given]
+
+    def is_fixed(resources: Json, limit: Json, name: str) -> bool:
+        request = (resources.get("requests") or {}).get(name, limit.get(name))
+        return bool(limit.get(name)) and amount(request) == amount(limit[name])
+
+    if pod.get("resources"):
+        # The pod's own figures cover the agent, and its containers' may not add up to more.
+        del agent["resources"]
+    elif all(is_fixed(*pair, name) for pair in zip(given, limits, strict=True) for name in GUARANTEED):
+        agent["resources"] = {"requests": dict(GUARANTEED), "limits": dict(GUARANTEED)}
+    elif all(limit.get("cpu") for limit in limits):
+        agent["resources"]["limits"]["cpu"] = "1"
+
+
+def _doubts(template: Template, engine: Json, *, gated: bool, observe_only: bool) -> Iterator[str]:
+    """What may not go as the user expects, though nothing is certainly wrong."""
+    name = repr(engine["name"])
+    if not gated and not observe_only:
+        yield f"{name} seems to have no API server, so it is only measured."
+    if gated and not template.has_presets and engines.likeness(engine) is not engines.Likeness.SURE:
+        yield f"{name} is taken for vLLM's server. If it is not one, its pods will never be Ready."
+    if variable := engines.hides_the_plugin(engine):
+        yield f"its script sets {variable}, so the plugin will not load. Keep the old value in the new one."
+    if any(word.startswith("--config=") for word in engines.words(engine)):
+        yield "vLLM does not read a file given as `--config=FILE`. Write `--config FILE`."
+    if gated and vllm_flags.has(engines.words(engine), "--enable-sleep-mode"):
+        yield (
+            "a pod that sleeps is now unready, so wake it at its own address. "
+            "If your router wakes pods, use --observe-only."
+        )
+
+
+def _wire(template: Template, pod: Json, engine: Json, options: Options, *, gated: bool) -> list[str]:
+    config, warnings, image = options.config, [], options.agent_image or names.DEFAULT_IMAGE
+    if options.agent_image is None:
+        warnings.append(f"no registry has the default image, {image}. Give yours with --agent-image.")
+    agent, volumes = sidecar.container(image, config.warmup), sidecar.volumes(config.warmup)
+    _check_room(pod, engine, volumes)
+    _fit_resources(pod, agent)
+    if template.is_group or not gated:
+        agent["command"] = ["sh", "-c", KEEP_RUNNING, "glowplug"]
+    ensure(engine, "env", [])
+    # A key that is written out is not copied. The plugin, if it loads, hands it to the agent.
+    key = [entry for entry in unshared(sidecar.api_key(engine)) if entry["name"] == agent_names.API_KEY_ENV]
+    key = [entry for entry in key if entry.get("valueFrom")][-1:]
+    sidecar.connect(pod, agent, engine, _engine_url(template, engine), key)
+    ensure(engine, "volumeMounts", []).append(sidecar.shared_mount())
+    ensure(pod, "initContainers", []).append(agent)
+    ensure(pod, "volumes", []).extend(volumes)
+    if gated:
+        _check_order(template, engine)
+        warnings += probes.add_probes(engine, agent, config, has_presets=template.has_presets)
+        # KServe's presets drain by themselves, with a hook that ours would replace unseen.
+        warnings += [] if template.has_presets else probes.add_drain(pod, engine, config)
+    warnings += _doubts(template, engine, gated=gated, observe_only=options.observe_only)
+    if pod.get("hostNetwork"):
+        warnings.append(
+            f"with hostNetwork the agent takes the node's port {agent_names.PORT}: one pod to a node."
+        )
+    return warnings
+
+
+def add(template: Template, chosen: dict[str, str], options: Options) -> list[str]:
+    """`chosen` names the engine's container in each of the template's pods. Returns warnings."""
+    before, warnings, gated, found = unshared(template.body), [], [], []
+    for key, name in chosen.items():
+        pod = ensure(template.body, key, {})
+        containers = ensure(pod, "containers", [])
+        if (
+            template.has_presets
+            and name == KSERVE_ENGINE
+            and all(each["name"] != name for each in containers)
+        ):
+            containers.append({"name": name})
+        found.append(next(each for each in containers if each["name"] == name))
+        gated.append(not options.observe_only and not engines.has_no_server(found[-1]))
+        warnings += _wire(template, pod, found[-1], options, gated=gated[-1])
+
+    config = sidecar.config(options.config.warmup, options.config.lifecycle, observe_only=not any(gated))
+    annotations = {names.CONFIG_ANNOTATION: _annotation(config)}
+    if options.rewarm and any(gated):
+        annotations[names.DRIFT_ACTION_ANNOTATION] = "Rewarm"
+    template.note("labels", {names.WORKLOAD_LABEL: label_value(name_of(template.owner))})
+    template.note("annotations", annotations | {names.RECORD_ANNOTATION: ""})
+    record = {"containers": chosen, "undo": undo.record(before, template.body)}
+    text = json.dumps(record, sort_keys=True, separators=(",", ":"))
+    template.note("annotations", {names.RECORD_ANNOTATION: _annotation(text)})
+    return warnings
+
+
+def _record(template: Template) -> tuple[dict[str, str], Any]:
+    text = template.notes("annotations").get(names.RECORD_ANNOTATION, '{"containers": {}, "undo": {}}')
+    try:
+        record = json.loads(text)
+        return dict(record["containers"]), undo.read(record["undo"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(
+            f"the annotation {names.RECORD_ANNOTATION} is damaged. Start again from the original file."
+        ) from None
+
+
+def chosen_before(template: Template) -> dict[str, str]:
+    return _record(template)[0]
+
+
+def remove(template: Template) -> None:
+    chosen, steps = _record(template)
+    for pod in template.pods:
+        if pod in chosen and all(each["name"] != chosen[pod] for each in template.containers(pod)):
+            raise InputError(
+                f"the container {chosen[pod]!r} was renamed after inject. Give it that name again."
+            )
+    undo.take_back(template.body, steps)
+
+
+def agent_image(template: Template) -> str | None:
+    """That of an earlier run."""
+    found = (
+        each for pod in template.pods for each in (template.body.get(pod) or {}).get("initContainers") or []
+    )
+    return next((each.get("image") for each in found if each["name"] == names.AGENT_CONTAINER), None)

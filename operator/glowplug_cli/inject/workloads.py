@@ -1,0 +1,155 @@
+"""Where each kind of workload keeps its pods."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from glowplug_agent.api.errors import InputError
+from glowplug_operator.api.types import Json
+
+KSERVE = "LLMInferenceService"
+# KServe merges the file's containers by name into its presets', where this one is vLLM.
+KSERVE_ENGINE = "main"
+_GROUPS = {
+    "Deployment": "apps",
+    "StatefulSet": "apps",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io",
+    KSERVE: "serving.kserve.io",
+}
+KINDS = tuple(_GROUPS)
+
+
+@dataclass(frozen=True)
+class Template:
+    """What gives some pods their labels and annotations. KServe's leaders and workers share one."""
+
+    owner: Json
+    body: Json
+    # The keys of its pod specs in `body`.
+    pods: list[str]
+
+    @property
+    def has_presets(self) -> bool:
+        return bool(self.owner["kind"] == KSERVE)
+
+    @property
+    def is_group(self) -> bool:
+        """Whether a LeaderWorkerSet runs its pods."""
+        return self.owner["kind"] == "LeaderWorkerSet" or "worker" in self.pods
+
+    def notes(self, kind: str) -> Json:
+        """Its `labels` or `annotations`, to read."""
+        return (self.body if self.has_presets else self.body.get("metadata") or {}).get(kind) or {}
+
+    def note(self, kind: str, values: Json) -> None:
+        holder = self.body if self.has_presets else ensure(self.body, "metadata", {})
+        ensure(holder, kind, {}).update(values)
+
+    def containers(self, pod: str) -> list[Json]:
+        return (self.body.get(pod) or {}).get("containers") or []
+
+
+def ensure(holder: Json, key: str, empty: Any) -> Any:
+    """`setdefault` for YAML, in which a key may stand with nothing after it."""
+    if holder.get(key) is None:
+        holder[key] = empty
+    return holder[key]
+
+
+def is_workload(item: Any) -> bool:
+    group = _GROUPS.get(str(item.get("kind"))) if isinstance(item, dict) else None
+    return group is not None and group == str(item.get("apiVersion")).partition("/")[0]
+
+
+def find(document: Any) -> list[Json]:
+    """The document if it is a workload, or those in it if it is a `List`."""
+    items = document.get("items") if isinstance(document, dict) else document
+    if isinstance(items, list):
+        return [found for item in items for found in find(item)]
+    return [document] if is_workload(document) else []
+
+
+def controller_of(item: Json) -> str | None:
+    """What made it, and would undo a change."""
+    owners = _items(item["metadata"], "ownerReferences", "metadata.")
+    return next((f"{each.get('kind')}/{each['name']}" for each, _ in owners if each.get("controller")), None)
+
+
+def name_of(item: Json) -> str:
+    metadata = item.get("metadata")
+    return (
+        str(metadata.get("name") or metadata.get("generateName") or "") if isinstance(metadata, dict) else ""
+    )
+
+
+def title(item: Json) -> str:
+    return f"{item['kind']}/{name_of(item)}".rstrip("/")
+
+
+def _at(holder: Any, path: str, where: str, kind: type = dict) -> Any:
+    """The value at a dotted path, or an empty one. Only what inject reads is checked."""
+    keys = path.split(".")
+    for count, key in enumerate(keys, 1):
+        wanted = kind if count == len(keys) else dict
+        holder = wanted() if holder.get(key) is None else holder[key]
+        if not isinstance(holder, wanted):
+            shape = "a mapping of fields" if wanted is dict else "a list"
+            raise InputError(f"{where}{'.'.join(keys[:count])}: should be {shape}.")
+    return holder
+
+
+def _items(holder: Json, key: str, where: str, needs: str = "name") -> Iterator[tuple[Json, str]]:
+    for index, item in enumerate(_at(holder, key, where, list)):
+        if not isinstance(item, dict) or not isinstance(item.get(needs), str | int | float):
+            raise InputError(f"{where}{key}[{index}]: should be a mapping with a `{needs}`.")
+        yield item, f"{where}{key}[{index}]."
+
+
+def _check_pod(pod: Json, where: str) -> None:
+    _at(pod, "securityContext", where)
+    list(_items(pod, "volumes", where))
+    names = [container["name"] for container, _ in _items(pod, "containers", where)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{where}containers: two are called {repeated[0]!r}. Rename one.")
+    for container, at in (*_items(pod, "initContainers", where), *_items(pod, "containers", where)):
+        for key, needs in (("env", "name"), ("volumeMounts", "name"), ("ports", "containerPort")):
+            list(_items(container, key, at, needs))
+        for key in ("command", "args", "lifecycle.preStop.exec.command"):
+            _at(container, key, at, list)
+        for key in (
+            "startupProbe.httpGet",
+            "readinessProbe.httpGet",
+            "livenessProbe",
+            "lifecycle.preStop.sleep",
+        ):
+            _at(container, key, at)
+        for key in ("resources.limits", "resources.requests"):
+            _at(container, key, at)
+
+
+def templates(item: Json) -> list[Template]:
+    if not name_of(item):
+        raise InputError("metadata.name: is missing. Give the workload a name.")
+    _at(item, "metadata.annotations", "")
+    controller_of(item)
+    if item["kind"] == KSERVE:
+        paths = ["spec", "spec.prefill"]
+    elif item["kind"] == "LeaderWorkerSet":
+        paths = [f"spec.leaderWorkerTemplate.{role}Template" for role in ("leader", "worker")]
+    else:
+        paths = ["spec.template"]
+    found = []
+    for path in paths:
+        body, (parent, _, key) = _at(item, path, ""), path.rpartition(".")
+        if (_at(item, parent, "") if parent else item).get(key) is None:
+            continue
+        pods, notes = ["spec"], "metadata."
+        if item["kind"] == KSERVE:
+            # To add `worker` would make the model a multi-node one.
+            pods, notes = ["template"] if body.get("worker") is None else ["template", "worker"], ""
+        for kind in ("labels", "annotations"):
+            _at(body, notes + kind, f"{path}.")
+        for pod in pods:
+            _check_pod(_at(body, pod, f"{path}."), f"{path}.{pod}.")
+        found.append(Template(item, body, pods))
+    return found

@@ -1,0 +1,47 @@
+"""The `glowplug` command. Each subcommand imports what it needs when it runs, so the agent stays small."""
+
+import sys
+
+import click
+
+from glowplug_cli import errors
+from glowplug_cli.commands.check import check
+from glowplug_cli.commands.completion import completion
+from glowplug_cli.commands.inject import inject
+from glowplug_cli.commands.operator import operator
+from glowplug_cli.commands.render import render
+from glowplug_cli.commands.run import agent, run
+from glowplug_cli.commands.status import status
+from glowplug_plugin import __version__
+
+
+@click.group(
+    cls=errors.Group,
+    commands=[agent, check, completion, inject, operator, render, run, status],
+    context_settings=errors.CONTEXT,
+)
+@click.version_option(__version__, prog_name="glowplug")
+def main() -> None:
+    """vLLM that is Ready only when it is warm.
+
+    \b
+    Examples:
+      glowplug check http://localhost:8000    # is this server cold?
+      glowplug inject --agent-image IMAGE vllm.yaml | kubectl apply -f -
+      glowplug status --all-namespaces
+    """
+
+
+def with_command(args: list[str]) -> list[str]:
+    if args and args[0] in (*main.commands, "-h", "--help", "--version"):
+        return args
+    # kubectl's users also put options first: `kubectl glowplug -n prod status`.
+    valued = {name for each in status.params if not getattr(each, "is_flag", True) for name in each.opts}
+    words = (at for at, word in enumerate(args) if word == "status" and args[at - 1] not in valued)
+    at = next(words, len(args))
+    return ["status", *args[:at], *args[at + 1 :]]
+
+
+def kubectl_plugin() -> None:
+    """`kubectl glowplug`, which with no command is `status`."""
+    main(with_command(sys.argv[1:]), prog_name="kubectl glowplug")

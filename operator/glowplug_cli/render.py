@@ -1,0 +1,63 @@
+"""Turns a file of resources into YAML manifests, with no cluster."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from glowplug_agent.api.errors import InputError
+from glowplug_cli.yamledit.documents import line_of, objects_in, read_documents
+from glowplug_cli.yamledit.parser import Node, unshared
+from glowplug_operator import manifests
+from glowplug_operator.api import names, types
+from glowplug_operator.api.types import Json
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+# Kubernetes reads more as booleans and numbers than PyYAML does: y, n, 1e3, 0o17, 08. Those need quotes too.
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^[yYnN]$"), list("yYnN"))
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?(0[oOxXbB][0-9a-fA-F_]+|[0-9_]*\.?[0-9_]+\.?([eE][-+]?[0-9]+)?)$"),
+    list("-+.0123456789"),
+)
+
+
+def dump(documents: list[Json]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _resources(path: str) -> Iterator[Node]:
+    """Passes over other kinds, such as the claim and the Secret that often share a resource's file."""
+    for number, document in enumerate(read_documents(path), 1):
+        for node in objects_in(document):
+            item, where = node.value, f"{path}, line {node.line}, document {number}"
+            if not isinstance(item, dict) or "kind" not in item:
+                raise InputError(f"{where}: not a Kubernetes object, since it has no kind.")
+            if item["kind"] == names.KIND:
+                yield node
+            elif str(item.get("apiVersion")).startswith(f"{names.GROUP}/"):
+                raise InputError(f"{where}: kind: should be {names.KIND}.")
+
+
+def render_file(path: str, agent_image: str) -> tuple[str, list[str]]:
+    """Returns the manifests and the warnings."""
+    objects: list[Json] = []
+    warnings: list[str] = []
+    for node in _resources(path):
+        metadata = node.value.get("metadata")
+        name = f", {metadata['name']}" if isinstance(metadata, dict) and metadata.get("name") else ""
+        try:
+            resource = types.parse(unshared(node.value))
+            objects += manifests.render(resource, agent_image)
+        except InputError as error:
+            raise InputError(f"{path}, line {line_of(node, str(error))}{name}: {error}") from None
+        warnings += [f"{path}{name}: {notice.message}" for notice in manifests.notices(resource)]
+    if not objects:
+        raise InputError(f"{path}: holds no {names.KIND}.")
+    return dump(objects), warnings

@@ -1,0 +1,214 @@
+"""The words and figures that the terminal and the page both show."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from glowplug_agent.api.status import MemorySplit, Outcome, Point, StepReport, WarmupReport, Worker
+from glowplug_agent.api.status import Status as Report
+from glowplug_agent.warmup.messages import size as size
+from glowplug_cli.status.model import Drift, LastRepair, Overview, PodView, Workload
+from glowplug_operator.api.types import Condition
+
+Tone = Literal["good", "warn", "bad", "quiet"]
+
+_TONES: dict[Tone, tuple[str, ...]] = {
+    "good": ("Warm", "Observing", "Passed", "Succeeded"),
+    "warn": ("Starting", "Warming", "Draining", "Pending", "ContainerCreating", "Warning", "Terminating"),
+    "quiet": ("Asleep", "Running", "Skipped", "Cancelled"),
+}
+_PARTS = {
+    "weights": "weights",
+    "kv_cache": "KV cache",
+    "graphs": "graphs",
+    "other_tensors": "other tensors",
+    "cached": "cached",
+    "outside_torch": "outside torch",
+    "free": "free",
+}
+# A plot spans at least this much, so that a flat line with a ripple looks flat.
+LEAST_SPAN_BYTES = 1 << 30
+
+
+def tone(word: str) -> Tone:
+    """Of a phase, a step's outcome or a repair's state."""
+    return next((name for name, words in _TONES.items() if word in words), "bad")
+
+
+def drift_tone(drift: Drift) -> Tone:
+    return "bad" if drift.status == "True" else "good" if drift.status == "False" else "quiet"
+
+
+def seconds(count: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if count >= 2 * length:
+            return f"{count / length:.0f} {unit}"
+    return f"{count:.1f} s" if 0 < count < 10 else f"{max(0, count):.0f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def nothing_found(overview: Overview) -> str:
+    where = f"namespace {overview.namespace}. Try -n or -A" if overview.namespace else "any namespace"
+    return f"No VLLMDeployment and no injected pod in {where}."
+
+
+def workload_facts(workload: Workload) -> list[str]:
+    ready = f"{sum(pod.ready for pod in workload.pods)} of {counted(len(workload.pods), 'pod')} ready"
+    wanted = f", {workload.replicas} wanted" if workload.replicas not in (None, len(workload.pods)) else ""
+    return [workload.kind, *filter(None, [workload.model]), ready + wanted]
+
+
+def troubles(workload: Workload) -> list[Condition]:
+    """The conditions that are not as on a settled resource. Drift is shown with its pod."""
+    odd = [each for each in workload.conditions if (each.status == "True") != (each.type == "Ready")]
+    # Ready repeats the message of whatever holds it up.
+    odd.sort(key=lambda each: each.type != "Ready")
+    return list({each.message: each for each in odd if each.type != "Drifting"}.values())
+
+
+def condition_name(condition: Condition) -> str:
+    return condition.type if condition.status == "True" else f"Not {condition.type}"
+
+
+def pod_facts(pod: PodView, now: datetime) -> list[str]:
+    engine = pod.agent and pod.agent.engine
+    facts = [
+        "ready" if pod.ready else "not ready",
+        pod.created_at and f"{seconds((now - pod.created_at).total_seconds())} old",
+        counted(pod.restarts, "restart") if pod.restarts else None,
+        engine and f"vLLM {engine.version}",
+        pod.node and f"on {pod.node}",
+    ]
+    return [fact for fact in facts if fact]
+
+
+def warmup_summary(report: WarmupReport) -> str:
+    steps = report.steps
+    outcomes = [f"{n} {each.lower()}" for each in Outcome if (n := sum(s.outcome == each for s in steps))]
+    work = [
+        counted(sum(s.requests for s in steps), "request"),
+        counted(sum(s.compiles for s in steps), "compile"),
+    ]
+    return f"{seconds(report.seconds)}, {', '.join(work)}. Steps: {', '.join(outcomes) or 'none yet'}."
+
+
+def notable_steps(report: WarmupReport) -> list[StepReport]:
+    """The three slowest, the proof, and whatever did not pass."""
+    slowest = sorted((step for step in report.steps if step.seconds >= 1), key=lambda step: -step.seconds)[:3]
+    odd = (Outcome.RUNNING, Outcome.WARNING, Outcome.FAILED)
+    proved = [step for step in report.steps if step.name == "verify" and step.outcome == Outcome.PASSED]
+    return [step for step in report.steps if step in slowest + proved or step.outcome in odd]
+
+
+def problems(report: Report) -> list[str]:
+    """Beside those of the warm-up's steps."""
+    found = [f"The plugin failed: {error}" for error in report.plugin_errors]
+    if report.hangs:
+        found.append(f"The engine hung, and was restarted {counted(report.hangs, 'time')}.")
+    for worker in report.workers:
+        if worker.late_compile_count:
+            names = ", ".join(dict.fromkeys(each.name for each in worker.late_compiles[-3:]))
+            late = counted(worker.late_compile_count, "compile")
+            found.append(f"{late} since Ready on {worker_name(worker, report)}{names and f' ({names})'}.")
+    return found
+
+
+def drift_message(pod: PodView) -> str:
+    """Without the pod's name, under which it stands."""
+    rest = pod.drift.message.removeprefix(f"Pod {pod.name}").lstrip(", ") if pod.drift else ""
+    return rest[:1].upper() + rest[1:]
+
+
+def repair_facts(repair: LastRepair, now: datetime) -> str:
+    when = f" {seconds((now - repair.time).total_seconds())} ago" if repair.time else ""
+    cause = f" ({repair.cause})" if repair.cause else ""
+    state = f"running{when and ' since'}" if repair.state == "Running" else repair.state.lower()
+    return f"{repair.action}{cause} {state}{when}. {repair.message}".strip()
+
+
+def worker_name(worker: Worker, report: Report) -> str:
+    engine = f"engine {worker.engine}, " if any(each.engine for each in report.workers) else ""
+    return f"{engine}rank {worker.rank}" if len(report.workers) > 1 else worker.device
+
+
+def memory_summary(worker: Worker) -> str:
+    if allocator := worker.sample and worker.sample.allocator:
+        return f"{size(allocator.device_used_bytes)} of {size(allocator.device_total_bytes)} in use"
+    return f"{size(worker.sample.host_rss_bytes)} resident" if worker.sample else "not measured yet"
+
+
+def host_summary(report: Report) -> str:
+    sample = report.workers[0].sample if report.workers else None
+    if not (sample and sample.host):
+        return ""
+    limit = sample.host.limit_bytes
+    return f"{size(sample.host.used_bytes)} in use, " + (
+        f"of a limit of {size(limit)}" if limit else "no limit"
+    )
+
+
+@dataclass(frozen=True)
+class Part:
+    key: str
+    label: str
+    bytes: int
+    share: float
+
+
+def parts(memory: MemorySplit) -> list[Part]:
+    sizes = {key: max(0, getattr(memory, f"{key}_bytes")) for key in _PARTS}
+    total = sum(sizes.values()) or 1
+    return [Part(key, label, sizes[key], sizes[key] / total) for key, label in _PARTS.items()]
+
+
+@dataclass(frozen=True)
+class Course:
+    """A worker's reserved memory. The points are oldest first, and the last is the present sample."""
+
+    points: list[Point]
+    baseline: int | None
+    limit: int | None
+
+    @property
+    def now(self) -> int:
+        return self.points[-1].reserved_bytes
+
+    @property
+    def seconds(self) -> float:
+        return self.points[0].age_seconds
+
+    @property
+    def range(self) -> tuple[float, float]:
+        values = [point.reserved_bytes for point in self.points] + [self.baseline or self.now]
+        pad = max(0, LEAST_SPAN_BYTES - (max(values) - min(values))) / 2
+        low = max(0, min(values) - pad)
+        return low, max(max(values) + pad, low + LEAST_SPAN_BYTES)
+
+    @property
+    def summary(self) -> str:
+        if self.baseline is None:
+            return f"{size(self.now)}, no baseline"
+        if abs(rise := self.now - self.baseline) < 1 << 20:
+            return f"{size(self.now)}, at its baseline"
+        side = "over" if rise > 0 else "under"
+        return f"{size(self.now)}, {size(abs(rise))} {side} its baseline of {size(self.baseline)}"
+
+
+def worker_summary(worker: Worker, report: Report) -> str:
+    """In one line, for the ranks after the first, which are seldom unlike it."""
+    reserved = f"; reserved {found.summary}" if (found := course(worker)) else ""
+    return f"{worker_name(worker, report)}: {memory_summary(worker)}{reserved}"
+
+
+def course(worker: Worker) -> Course | None:
+    if not (now := worker.sample and worker.sample.allocator):
+        return None
+    then = worker.baseline and worker.baseline.allocator
+    past = sorted(
+        (each for each in worker.history if each.age_seconds > 0), key=lambda each: -each.age_seconds
+    )
+    points = [*past, Point(age_seconds=0, reserved_bytes=now.reserved_bytes)]
+    return Course(points, then.reserved_bytes if then else None, worker.limit_bytes)

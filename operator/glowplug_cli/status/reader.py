@@ -1,0 +1,153 @@
+"""Reads lists from the API server, and the agents through its pod proxy. It only ever sends GET."""
+
+import asyncio
+import json
+import urllib.request
+from collections.abc import Callable
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from glowplug_agent.api.names import PORT
+from glowplug_agent.api.status import Status as Report
+from glowplug_cli.status.kubeconfig import Login
+from glowplug_cli.terminal import printable
+from glowplug_operator.api.types import Json
+from glowplug_operator.controller.agent_scraper import MAX_BYTES
+
+LIST_SECONDS = 30
+AGENT_SECONDS = 8
+MAX_IN_FLIGHT = 16
+PAGE_SIZE = 200
+MAX_PAGE_BYTES = 256 << 20
+
+
+class ReadError(Exception):
+    """`code` is the HTTP status, or 0 if there was none. The message is one line, with the cure."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def _clean(value: Any) -> Any:
+    """A pod runs its user's code. From here on, no text can steer a terminal."""
+    if isinstance(value, dict):
+        return {printable(key): _clean(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_clean(item) for item in value]
+    return printable(value) if isinstance(value, str) else value
+
+
+def _bounded(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not abs(number := kind(text)) < 1 << 63:
+            raise ValueError("out of range")
+        return number
+
+    return parse
+
+
+def parse_report(body: bytes) -> Report:
+    try:
+        real = _bounded(float)
+        document = json.loads(body, parse_int=_bounded(int), parse_float=real, parse_constant=real)
+        report = Report.model_validate(_clean(document))
+        if report.version == 1:
+            return report
+    except (ValueError, RecursionError):
+        pass
+    raise ReadError("Its agent's answer cannot be read. If the agent is newer, upgrade this command.")
+
+
+def _proxy(login: Login) -> str | None:
+    url = URL(login.host)
+    is_local = url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or "")
+    return login.proxy or (None if is_local else urllib.request.getproxies().get(url.scheme))
+
+
+class Reader:
+    def __init__(self, login: Login) -> None:
+        self._login, self._slots = login, asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._silent_in_a_row = 0
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=login.tls),
+            headers={"Authorization": login.authorization} if login.authorization else None,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            proxy=_proxy(login),
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def _get(self, path: str, query: Json, seconds: float, most: int) -> tuple[int, bytes]:
+        url, name = self._login.host + path, self._login.server_name
+        async with (
+            asyncio.timeout(seconds),
+            self._session.get(url, params=query, allow_redirects=False, server_hostname=name) as response,
+        ):
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > most:
+                    raise ReadError(f"The answer is larger than {most >> 20} MiB.")
+            return response.status, bytes(body)
+
+    async def _page(self, path: str, query: Json) -> Json:
+        where = f"The API server of context {self._login.context}"
+        try:
+            code, body = await self._get(path, query, LIST_SECONDS, MAX_PAGE_BYTES)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            untrusted = isinstance(error, aiohttp.ClientSSLError)
+            what = "has a certificate that is not trusted" if untrusted else "does not answer"
+            raise ReadError(f"{where} {what} at {self._login.host}. Try `kubectl cluster-info`.") from None
+        if code == 401:
+            raise ReadError(f"{where} refused your credentials. Log in again.", code)
+        try:
+            page: Json = _clean(json.loads(body))
+            if code == 200 and "items" in page:
+                return page
+            why = str(page["message"]).rstrip(".")
+        except (ValueError, LookupError, TypeError):
+            why = f"{where} answered {code}, with no list"
+        cure = "Give -n a namespace that you may read" if code == 403 else "Try `kubectl cluster-info`"
+        raise ReadError(f"{why}. {cure}.", code)
+
+    async def items(self, root: str, plural: str, namespace: str | None, **selectors: str) -> list[Json]:
+        path = f"{root}/namespaces/{namespace}/{plural}" if namespace else f"{root}/{plural}"
+        query: Json = {"limit": PAGE_SIZE, **selectors}
+        found: list[Json] = []
+        while True:
+            page = await self._page(path, query)
+            found += page["items"] or []
+            if not (token := page.get("metadata", {}).get("continue")):
+                return found
+            query["continue"] = token
+
+    async def _ask_agent(self, path: str) -> tuple[int, bytes]:
+        async with self._slots:
+            # Behind a firewall every read would wait out its time, which in a large cluster is minutes.
+            if self._silent_in_a_row >= MAX_IN_FLIGHT:
+                raise ReadError(f"Its agent was not asked, since {MAX_IN_FLIGHT} in a row did not answer.")
+            try:
+                # An older agent ignores the query, and has no history.
+                answer = await self._get(path, {"history": "1"}, AGENT_SECONDS, MAX_BYTES)
+            except (aiohttp.ClientError, TimeoutError):
+                self._silent_in_a_row += 1
+                return 0, b""
+        self._silent_in_a_row = 0
+        return answer
+
+    async def agent(self, namespace: str, name: str, uid: str) -> Report:
+        code, body = await self._ask_agent(f"/api/v1/namespaces/{namespace}/pods/{name}:{PORT}/proxy/status")
+        if code == 403:
+            raise ReadError("You may not read its agent.", code)
+        if code != 200:
+            cure = f"If it is running, let the API server reach port {PORT} of the pod"
+            raise ReadError(f"Its agent does not answer{f' ({code})' if code else ''}. {cure}.", code)
+        report = parse_report(body)
+        # An address passes to another pod as soon as this one is gone.
+        if report.pod_uid not in (None, uid):
+            raise ReadError("Another pod's agent answered. Try again.")
+        return report

@@ -1,0 +1,153 @@
+"""Puts what was read of a workload and its pods together. No I/O, and no clock."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Literal
+
+from pydantic import ValidationError
+
+from glowplug_agent.api.status import Status as Report
+from glowplug_cli.status import advice
+from glowplug_cli.status.model import Drift, LastRepair, PodView, Workload
+from glowplug_operator.api import names
+from glowplug_operator.api.types import DriftSpec, Json, Status
+from glowplug_operator.policy import drift, facts
+
+Kind = Literal["VLLMDeployment", "Injected"]
+
+
+@dataclass
+class Group:
+    namespace: str
+    name: str
+    kind: Kind
+    resource: Json = field(default_factory=dict)
+    pods: list[Json] = field(default_factory=list)
+
+
+def group(resources: Sequence[Json], raw_pods: Sequence[Json], name: str | None) -> list[Group]:
+    """`name` picks a workload, or one pod."""
+    groups: dict[tuple[str, str, Kind], Group] = {}
+
+    def of(namespace: str, name: str, kind: Kind) -> Group:
+        return groups.setdefault((namespace, name, kind), Group(namespace, name, kind))
+
+    for resource in resources:
+        of(
+            resource["metadata"]["namespace"], resource["metadata"]["name"], "VLLMDeployment"
+        ).resource = resource
+    for pod in sorted(raw_pods, key=lambda pod: pod["metadata"]["name"]):
+        namespace, labels = pod["metadata"]["namespace"], pod["metadata"]["labels"]
+        if names.NAME_LABEL in labels:
+            of(namespace, labels[names.NAME_LABEL], "VLLMDeployment").pods.append(pod)
+        else:
+            of(namespace, labels[names.WORKLOAD_LABEL], "Injected").pods.append(pod)
+    found = [groups[key] for key in sorted(groups)]
+    if named := [each for each in found if name in (None, each.name)]:
+        return named
+    narrowed = (replace(each, pods=[p for p in each.pods if p["metadata"]["name"] == name]) for each in found)
+    return [each for each in narrowed if each.pods]
+
+
+def _state(resource: Json) -> tuple[Status, DriftSpec]:
+    """A resource of a later release may hold what this one does not know."""
+    status, policy = Status(), DriftSpec()
+    with contextlib.suppress(ValidationError):
+        status = Status.model_validate(resource.get("status") or {})
+    with contextlib.suppress(ValidationError):
+        policy = DriftSpec(max_growth=resource.get("spec", {}).get("drift", {}).get("maxGrowth"))
+    return status, policy
+
+
+def _drift(
+    pod: facts.Pod, report: Report | None, status: Status, policy: DriftSpec, now: datetime
+) -> Drift | None:
+    """The operator's rules, on one report. The operator also waits to see whether a verdict lasts."""
+    shown = status.condition("Drifting")
+    if report is None:
+        if shown and shown.status == "True" and shown.message.startswith(f"Pod {pod.name},"):
+            return Drift(status="True", reason=shown.reason, message=shown.message)
+        return None
+    if not report.ready:
+        return None
+    at_once = policy.model_copy(update={"for_seconds": 0})
+    found, _ = drift.assess([replace(pod, ready=True)], {pod.uid: report}, {}, shown, at_once, now)
+    message = "" if found.reason == "Steady" else found.message
+    if found.status == "True" and shown and shown.status != "True":
+        message += " The operator has not reported it yet."
+    return Drift(status=found.status, reason=found.reason, message=message)
+
+
+def _last_repair(pod: facts.Pod, report: Report | None, status: Status) -> LastRepair | None:
+    own = (
+        each for each in reversed(status.repairs) if pod.uid == each.pod_uid or pod.name == each.replacement
+    )
+    if repair := next(own, None):
+        return LastRepair(
+            action=repair.action,
+            state=repair.state,
+            cause=repair.cause,
+            time=repair.changed_at,
+            message=repair.message,
+        )
+    if report and (receipt := report.order):
+        return LastRepair(action=receipt.action, state=receipt.state, message=receipt.message)
+    return None
+
+
+def _as_kubernetes_sees(pod: facts.Pod, raw: Json) -> tuple[str, str]:
+    """A phase and a message, for a pod whose agent cannot speak, or has nothing to go by."""
+    if pod.unschedulable is not None:
+        return "Unschedulable", pod.unschedulable
+    stuck = (each for each in pod.containers if each.waiting_reason not in ("", "PodInitializing"))
+    if container := next(stuck, None):
+        return (
+            container.waiting_reason,
+            f"Container {container.name}: {container.waiting_message or 'waiting'}",
+        )
+    return raw.get("status", {}).get("phase", "Pending"), ""
+
+
+def _pod(raw: Json, answer: Report | str | None, status: Status, policy: DriftSpec, now: datetime) -> PodView:
+    metadata = raw["metadata"]
+    # A pod that is being deleted drains for minutes, and is shown until it is gone.
+    [pod] = facts.live_pods([raw | {"metadata": metadata | {"deletionTimestamp": None}}])
+    report = answer if isinstance(answer, Report) else None
+    phase, message = _as_kubernetes_sees(pod, raw)
+    if report and not (message and report.phase == "Starting"):
+        phase, message = report.phase, report.message
+    elif isinstance(answer, str) and not message:
+        message = answer
+    return PodView(
+        name=pod.name,
+        node=raw.get("spec", {}).get("nodeName"),
+        created_at=metadata.get("creationTimestamp"),
+        phase="Terminating" if metadata.get("deletionTimestamp") and phase != "Draining" else phase,
+        ready=pod.ready,
+        restarts=sum(container.restarts for container in pod.containers),
+        message=message,
+        drift=_drift(pod, report, status, policy, now),
+        last_repair=_last_repair(pod, report, status),
+        suggestions=advice.suggestions(report) if report else [],
+        agent=report,
+    )
+
+
+def workload(group: Group, answers: Mapping[str, Report | str], now: datetime) -> Workload:
+    """`answers` holds, by pod UID, the agent's report or why there is none."""
+    status, policy = _state(group.resource)
+    spec = group.resource.get("spec", {})
+    views = [_pod(raw, answers.get(raw["metadata"]["uid"]), status, policy, now) for raw in group.pods]
+    served = (name for view in views if view.agent and view.agent.engine for name in view.agent.engine.models)
+    return Workload(
+        namespace=group.namespace,
+        name=group.name,
+        kind=group.kind,
+        model=spec.get("model") or next(served, None),
+        replicas=spec.get("replicas"),
+        conditions=status.conditions,
+        warnings=status.warnings,
+        pods=views,
+    )

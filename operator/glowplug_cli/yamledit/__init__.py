@@ -1,0 +1,1 @@
+"""Parses YAML as Kubernetes does, and edits its text without reformatting it."""

@@ -1,0 +1,118 @@
+"""Reads the agents' `/status`. A pod runs its user's code, so nothing that it sends is trusted."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+import aiohttp
+from pydantic import ValidationError
+from yarl import URL
+
+from glowplug_agent.api.names import PORT
+from glowplug_agent.api.status import Status as Report
+from glowplug_operator.policy.facts import Pod
+from glowplug_operator.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 3
+# How long a turn waits for an agent that has been read before. The read itself goes on.
+PATIENCE_SECONDS = 0.5
+MAX_BYTES = 1 << 20
+# For the agents that answer, and as many again for those that timed out.
+MAX_IN_FLIGHT = 128
+# Longer than the longest interval between reads.
+FORGET_SECONDS = 400
+
+
+@dataclass
+class _Agent:
+    reading: asyncio.Task[None] | None = None
+    asked_at: float = 0.0
+    is_new: bool = True
+    is_stuck: bool = False
+    report: Report | None = None
+
+
+class Scraper:
+    def __init__(
+        self, port: int = PORT, timeout: float = TIMEOUT_SECONDS, patience: float = PATIENCE_SECONDS
+    ) -> None:
+        self._port, self._timeout, self._patience = port, timeout, patience
+        self._agents: dict[str, _Agent] = {}
+        self._tidied_at = time.monotonic()
+        # Not the connector's limit, since the wait for that counts against a request's time-out.
+        self._slots, self._stuck_slots = asyncio.Semaphore(MAX_IN_FLIGHT), asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            headers={"Accept-Encoding": "identity"},
+        )
+
+    async def close(self) -> None:
+        readings = [agent.reading for agent in self._agents.values() if agent.reading]
+        for reading in readings:
+            reading.cancel()
+        await asyncio.gather(*readings, return_exceptions=True)
+        await self._session.close()
+
+    async def read(self, pod: Pod) -> Report | None:
+        """Starts a read, and returns the outcome of the latest to end. A stuck pod is not waited for."""
+        if pod.ip is None:
+            return None
+        agent = self._agent(pod.uid)
+        if agent.reading is None or agent.reading.done():
+            agent.reading = asyncio.create_task(self._update(agent, pod, pod.ip))
+            if not agent.is_stuck:
+                # A new leader has no earlier answer to go by, and must not take slow for silent.
+                await asyncio.wait([agent.reading], timeout=None if agent.is_new else self._patience)
+        report = agent.report
+        # A repair counts on the pods that serve, so none of them may seem to have answered twice.
+        if pod.ready:
+            agent.report = None
+        return report
+
+    def _agent(self, uid: str) -> _Agent:
+        now = time.monotonic()
+        if now - self._tidied_at > FORGET_SECONDS:
+            self._agents = {
+                key: agent for key, agent in self._agents.items() if now - agent.asked_at < FORGET_SECONDS
+            }
+            self._tidied_at = now
+        agent = self._agents.setdefault(uid, _Agent())
+        agent.asked_at = now
+        return agent
+
+    async def _update(self, agent: _Agent, pod: Pod, ip: str) -> None:
+        report, result, is_stuck = None, "malformed", False
+        try:
+            async with self._stuck_slots if agent.is_stuck else self._slots, asyncio.timeout(self._timeout):
+                body = await self._fetch(ip)
+            found = Report.model_validate_json(body)
+            # An address passes to another pod as soon as this one is gone.
+            if found.version != 1 or found.pod_uid != pod.uid:
+                raise ValueError("another pod's status, or another version")
+            report, result = found, "ok"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            result, is_stuck = "unreachable", isinstance(error, TimeoutError)
+            log.debug("Pod %s sent no status: %s", pod.name, type(error).__name__)
+        except ValueError as error:
+            why = "it does not fit the schema" if isinstance(error, ValidationError) else error
+            log.debug("Pod %s sent a malformed status: %s", pod.name, why)
+        finally:
+            agent.report, agent.is_stuck, agent.is_new = report, is_stuck, False
+        metrics.SCRAPES.labels(result).inc()
+
+    async def _fetch(self, ip: str) -> bytes:
+        url = URL.build(scheme="http", host=ip, port=self._port, path="/status")
+        async with self._session.get(url, allow_redirects=False) as response:
+            if response.status != 200:
+                raise ValueError(f"status {response.status}")
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > MAX_BYTES:
+                    raise ValueError(f"more than {MAX_BYTES} bytes")
+            return bytes(body)

@@ -1,0 +1,215 @@
+"""Brings one resource's Deployment, Service and budget up to date."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from glowplug_agent.api.errors import InputError
+from glowplug_operator.api import names
+from glowplug_operator.api.conditions import READY
+from glowplug_operator.api.types import Json, Notice, Resource, Status, Step
+from glowplug_operator.controller import edits
+from glowplug_operator.controller.pdb import BUDGET, OtherBudgets, OwnBudget
+from glowplug_operator.controller.redact import without_values
+from glowplug_operator.kube.cluster import Cluster, ClusterError
+from glowplug_operator.manifests import pinned_template
+from glowplug_operator.manifests.deployment import deployment, digest, strategy
+from glowplug_operator.manifests.service import service
+from glowplug_operator.policy import facts, rollout
+from glowplug_operator.policy.diagnosis import Obstacle
+
+DEPLOYMENT, SERVICE = "Deployment", "Service"
+# With the controller's back-off, this many failures in a row take 7 s or more.
+LASTING_FAILURES = 4
+# The API server's answers to a manifest that it will never take. It gives 500 for a field of the wrong type.
+_REFUSALS = (400, 403, 413, 422)
+_BAD_TYPE = "failed to create typed patch object"
+_NOT_APPLIED = ("InvalidSpec", "ApplyRefused", "ApplyFailing", "NameTaken", "Paused")
+_PAUSED = Obstacle("Paused", "Changes are waiting. Set spec.paused to false to apply them.")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # None if there is no Deployment of ours.
+    rollout: facts.Rollout | None = None
+    # Why the children are not as the spec says.
+    obstacle: Obstacle | None = None
+    # True if this release would render the pods otherwise.
+    outdated: bool = False
+    notices: Sequence[Notice] = ()
+
+
+def inputs(status: Status) -> object:
+    """All of a status that shapes the children."""
+    return status.rollout, status.overdue_replicas, _being_replaced(status)
+
+
+def _being_replaced(status: Status) -> str | None:
+    repair = status.running_repair
+    return repair.pod_uid if repair and repair.step is Step.SURGING else None
+
+
+def _is_owned(child: Json, uid: str | None) -> bool:
+    return any(owner["uid"] == uid for owner in child["metadata"].get("ownerReferences", []))
+
+
+def _stamped(child: Json) -> Json:
+    """The hash shows a restarted operator that the last apply had no field that this one lacks."""
+    notes = child["metadata"].get("annotations", {}) | {names.APPLIED_ANNOTATION: digest(child)}
+    return child | {"metadata": child["metadata"] | {"annotations": notes}}
+
+
+def _fingerprint(child: Json, live: Json) -> str:
+    """Changes when the spec does, and when somebody edits the child."""
+    metadata, ours = live["metadata"], child["metadata"]["annotations"]
+    notes = [metadata.get("annotations", {}).get(key) for key in ours]
+    return digest(
+        [ours[names.APPLIED_ANNOTATION], notes, live["spec"], metadata["uid"], metadata.get("labels")]
+    )
+
+
+def _was_applied(resource: Resource, status: Status) -> bool:
+    ready = status.condition(READY)
+    is_current = status.observed_generation == resource.metadata.generation
+    return is_current and ready is not None and ready.reason not in _NOT_APPLIED
+
+
+def _steered(
+    child: Json, resource: Resource, status: Status, live: Json | None, found: list[facts.Pod]
+) -> Json:
+    """The Deployment as a rollout or a Replace needs it now."""
+    spec = resource.spec
+    theirs = live["spec"]["template"]["metadata"].get("annotations", {}) if live else {}
+    wanted = facts.template_hash(
+        {"annotations": theirs | child["spec"]["template"]["metadata"]["annotations"]}
+    )
+    replaced = _being_replaced(status)
+    needs_spare = spec.replicas > 0 and any(p.uid == replaced and p.template_hash == wanted for p in found)
+    unavailable = rollout.max_unavailable(spec, status.rollout, wanted, found)
+    changes: Json = {"replicas": spec.replicas + needs_spare, "strategy": strategy(unavailable)}
+    if live and live["spec"].get("paused"):
+        changes["paused"] = False
+    return child | {"spec": child["spec"] | changes}
+
+
+def _held_back(wanted: Json, live: dict[str, Json]) -> Obstacle | None:
+    def essence(child: Json) -> object:
+        annotations = child["spec"]["template"]["metadata"].get("annotations", {})
+        return child["spec"]["replicas"], annotations.get(names.TEMPLATE_ANNOTATION)
+
+    is_current = DEPLOYMENT in live and SERVICE in live and essence(live[DEPLOYMENT]) == essence(wanted)
+    return None if is_current else _PAUSED
+
+
+def _seen(live: Json, replicas: int) -> facts.Rollout:
+    seen = facts.rollout(live)
+    # An admission policy may quote what it refuses.
+    return replace(seen, desired=replicas, refusal=seen.refusal and without_values(seen.refusal, live))
+
+
+class Children:
+    def __init__(
+        self, cluster: Cluster, budgets: OtherBudgets, namespace: str, name: str, agent_image: str
+    ) -> None:
+        self._cluster, self._namespace, self._name, self._agent_image = cluster, namespace, name, agent_image
+        self._applied: dict[str, str] = {}
+        self._failures = 0
+        self.budget = OwnBudget(budgets, namespace)
+
+    async def update(
+        self, resource: Resource, status: Status, found: list[facts.Pod], asked: str | None
+    ) -> Outcome:
+        """`asked` is the render annotation."""
+        spec = resource.spec
+        self.budget.forget()
+        live: dict[str, Json] = {}
+        foreign = []
+        for kind in (DEPLOYMENT, SERVICE, BUDGET):
+            if child := await self._cluster.get(kind, self._namespace, self._name):
+                if _is_owned(child, resource.metadata.uid):
+                    live[kind] = child
+                else:
+                    foreign.append(kind)
+        if foreign and foreign[0] != BUDGET:
+            message = (
+                f"A {foreign[0]} called {self._name} exists and does not belong to this resource. "
+                "Delete it, or give the resource another name."
+            )
+            return Outcome(obstacle=Obstacle("NameTaken", message, stalled=True))
+
+        running, outdated = live.get(DEPLOYMENT), False
+        obstacle: Obstacle | None
+        try:
+            fresh = deployment(resource, self._agent_image)
+        except InputError as error:
+            obstacle = Obstacle("InvalidSpec", str(error), stalled=True)
+        else:
+            kept = pinned_template.keep(
+                fresh, spec, running, asked, was_applied=_was_applied(resource, status)
+            )
+            outdated = kept["spec"]["template"] != fresh["spec"]["template"]
+            wanted = _steered(kept, resource, status, running, found)
+            obstacle = _held_back(wanted, live) if spec.paused else await self._apply(wanted, live)
+        if DEPLOYMENT not in live:
+            return Outcome(None, obstacle, outdated)
+        labels = [
+            live[DEPLOYMENT]["spec"]["template"]["metadata"]["labels"],
+            *(dict(pod.labels) for pod in found),
+        ]
+        budgets, notices = await self.budget.decide(
+            resource, status.overdue_replicas, labels, exists=BUDGET in live, is_taken=bool(foreign)
+        )
+
+        if spec.paused and rollout.Progress(facts.rollout(live[DEPLOYMENT]), found).is_rolling_out:
+            obstacle = obstacle or _PAUSED
+            await self._set(live, "paused", True)
+        elif not spec.paused:
+            if obstacle:
+                # The pods that run are still scaled, and keep their Service and their budget.
+                spare = spec.replicas > 0 and _being_replaced(status) is not None
+                with contextlib.suppress(ClusterError):
+                    await self._set(live, "replicas", spec.replicas + spare)
+            for child in (service(resource), *budgets):
+                trouble = await self._apply(child, live)
+                obstacle = obstacle or trouble
+        if obstacle is None:
+            self._failures = 0
+        return Outcome(_seen(live[DEPLOYMENT], spec.replicas), obstacle, outdated, notices)
+
+    async def _patch(self, kind: str, live: dict[str, Json], change: Json | None) -> None:
+        if change:
+            live[kind] = await self._cluster.patch(kind, self._namespace, self._name, change)
+
+    async def _set(self, live: dict[str, Json], field: str, value: int) -> None:
+        if live[DEPLOYMENT]["spec"].get(field) != value:
+            await self._patch(DEPLOYMENT, live, {"spec": {field: value}})
+
+    def _is_in_place(self, child: Json, live: Json) -> bool:
+        fingerprint = _fingerprint(child, live)
+        if child["kind"] not in self._applied and all(
+            pinned_template.contains(live[part], child[part]) for part in ("metadata", "spec")
+        ):
+            self._applied[child["kind"]] = fingerprint
+        return self._applied.get(child["kind"]) == fingerprint
+
+    async def _apply(self, child: Json, live: dict[str, Json]) -> Obstacle | None:
+        kind, child = child["kind"], _stamped(child)
+        if kind in live and self._is_in_place(child, live[kind]):
+            return None
+        try:
+            if kind == SERVICE and kind in live:
+                await self._patch(kind, live, edits.moved_port(live[kind], child))
+            live[kind] = await self._cluster.apply(child)
+            if kind == DEPLOYMENT:
+                await self._patch(kind, live, edits.additions(live[kind], child))
+        except ClusterError as error:
+            why = without_values(str(error), child)
+            if error.code in _REFUSALS or _BAD_TYPE in why:
+                return Obstacle("ApplyRefused", f"The API server refuses the {kind}: {why}", stalled=True)
+            self._failures += 1
+            if error.code == 401 or self._failures < LASTING_FAILURES:
+                raise ClusterError(error.code, why) from None
+            cure = "Check the API server and its admission webhooks."
+            return Obstacle("ApplyFailing", f"Applying the {kind} keeps failing. {cure} {why}")
+        self._applied[kind] = _fingerprint(child, live[kind])
+        return None

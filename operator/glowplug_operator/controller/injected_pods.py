@@ -1,0 +1,126 @@
+"""One injected workload's turn. It posts events on the pods, and writes only a willing pod's order."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from datetime import datetime
+
+from glowplug_agent.api.status import Order
+from glowplug_agent.api.status import Status as Report
+from glowplug_operator.api import names
+from glowplug_operator.api.conditions import Event
+from glowplug_operator.controller.vllmdeployment import Services
+from glowplug_operator.kube.cache import INJECTED
+from glowplug_operator.kube.cluster import ClusterError
+from glowplug_operator.policy import drift, facts
+from glowplug_operator.policy.facts import Pod
+from glowplug_operator.policy.repair import injected_pods
+from glowplug_operator.policy.repair.steps import RECEIPT_SECONDS
+from glowplug_operator.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+
+class InjectedPodsReconciler:
+    is_blocked = False
+    written_version: str | None = None
+
+    def __init__(self, services: Services, namespace: str, name: str) -> None:
+        self._cluster, self._scraper = services.cluster, services.scraper
+        self._namespace, self._name = namespace, name
+        self._pods: list[Pod] = []
+        self._willing = frozenset[str]()
+        # These three are by pod UID.
+        self._suspicions: dict[str, drift.PendingVerdict] = {}
+        self._announced: dict[str, str] = {}
+        self._exhausted: set[str] = set()
+        self._awaited: tuple[Pod, Order, datetime] | None = None
+
+    @property
+    def has_pods_on_the_way(self) -> bool:
+        return self._awaited is not None
+
+    async def gather(self) -> bool:
+        """Returns False if the workload has no pod left."""
+        items = await self._cluster.injected_pods(self._namespace, self._name)
+        self._pods = facts.live_pods(items)
+        self._willing = frozenset(
+            item["metadata"]["uid"]
+            for item in items
+            if item["metadata"].get("annotations", {}).get(names.DRIFT_ACTION_ANNOTATION) == "Rewarm"
+        )
+        uids = {pod.uid for pod in self._pods}
+        self._announced = {uid: reason for uid, reason in self._announced.items() if uid in uids}
+        return bool(items)
+
+    async def report(self, now: datetime) -> None:
+        ready = [pod for pod in self._pods if pod.ready]
+        answers = await asyncio.gather(*map(self._scraper.read, ready))
+        reports = {pod.uid: report for pod, report in zip(ready, answers, strict=True) if report}
+        _, self._suspicions = drift.assess(ready, reports, self._suspicions, None, injected_pods.POLICY, now)
+        choice = injected_pods.choose(self._pods, self._willing, reports, self._suspicions, now)
+
+        verdicts = drift.tally(ready, reports, self._suspicions)
+        metrics.show(self._namespace, self._name, verdicts, exhausted=bool(choice.exhausted))
+
+        await self._announce_result(reports, now)
+        for pod in ready:
+            await self._announce_verdict(pod, reports.get(pod.uid), now)
+        self._exhausted &= set(self._announced)
+        for pod in choice.exhausted:
+            if pod.uid not in self._exhausted:
+                limit = injected_pods.POLICY.max_attempts
+                message = f"It still drifts after {limit} Rewarms in 24 hours. Restart it."
+                await self._post(pod, Event("AttemptsExhausted", message, warning=True), now)
+                self._exhausted.add(pod.uid)
+        if choice.order:
+            await self._give(*choice.order, now)
+
+    async def _post(self, pod: Pod, event: Event, now: datetime) -> None:
+        subject = {"apiVersion": "v1", "kind": "Pod", "namespace": self._namespace, "name": pod.name}
+        await self._cluster.post_event(subject | {"uid": pod.uid}, event, now)
+        log.info("%s/%s: %s: %s", self._namespace, pod.name, event.reason, event.message)
+
+    async def _announce_verdict(self, pod: Pod, report: Report | None, now: datetime) -> None:
+        suspicion = self._suspicions.get(pod.uid)
+        if suspicion and suspicion.confirmed:
+            verdict = suspicion.finding.verdict.value
+            if self._announced.get(pod.uid) != verdict:
+                await self._post(pod, Event(verdict, suspicion.finding.message, warning=True), now)
+                self._announced[pod.uid] = verdict
+        elif pod.uid in self._announced and report and report.ready and not drift.blind_spot(pod, report):
+            await self._post(pod, Event("Steady", "The pod's memory no longer drifts.", warning=False), now)
+            del self._announced[pod.uid]
+
+    async def _give(self, pod: Pod, order: Order, now: datetime) -> None:
+        annotations = {names.ORDER_ANNOTATION: order.model_dump_json()}
+        metadata = {"uid": pod.uid, "resourceVersion": pod.version, "annotations": annotations}
+        try:
+            await self._cluster.patch(INJECTED, self._namespace, pod.name, {"metadata": metadata})
+        except ClusterError as error:
+            # The watch brings the change, and with it another turn.
+            if error.code in (404, 409):
+                return
+            raise
+        self._awaited = pod, order, now
+        await self.gather()
+        verdict = self._suspicions[pod.uid].finding.verdict.value
+        await self._post(pod, Event("Rewarm", f"Rewarming the pod, which is {verdict}.", warning=False), now)
+
+    async def _announce_result(self, reports: Mapping[str, Report], now: datetime) -> None:
+        if self._awaited is None:
+            return
+        pod, order, since = self._awaited
+        report = reports.get(pod.uid)
+        receipt = report.order if report and report.order and report.order.id == order.id else None
+        if all(pod.uid != other.uid for other in self._pods):
+            result, message = "Cancelled", "The pod went away during the Rewarm."
+        elif receipt and receipt.state != "Running":
+            result, message = receipt.state, f"Rewarm {receipt.state.lower()}. {receipt.message}"
+        elif report and not receipt and (now - since).total_seconds() >= RECEIPT_SECONDS:
+            result, message = "Failed", f"The agent did not take the order in {RECEIPT_SECONDS} s."
+        else:
+            return
+        await self._post(pod, Event(f"Repair{result}", message, warning=result == "Failed"), now)
+        metrics.REPAIRS.labels(self._namespace, self._name, "Rewarm", result).inc()
+        self._awaited = None

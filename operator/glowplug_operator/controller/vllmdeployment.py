@@ -1,0 +1,264 @@
+"""One resource's turn: gather the facts, apply the children, decide, write what changed, and then act."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from pydantic import ValidationError
+
+from glowplug_agent.api.errors import InputError
+from glowplug_agent.api.status import Status as Report
+from glowplug_operator import manifests
+from glowplug_operator.api import names, types
+from glowplug_operator.api.conditions import DRIFTING, Claim, timestamp
+from glowplug_operator.api.types import Json
+from glowplug_operator.controller import children
+from glowplug_operator.controller.agent_scraper import Scraper
+from glowplug_operator.controller.mounts import MountFailures
+from glowplug_operator.controller.pdb import OtherBudgets
+from glowplug_operator.kube.cluster import Cluster, ClusterError
+from glowplug_operator.policy import drift, events, repair, status
+from glowplug_operator.policy.diagnosis import Obstacle
+from glowplug_operator.policy.facts import LONG_AGO, Pod, departures, is_ours, live_pods
+from glowplug_operator.policy.repair.choice import EXHAUSTED
+from glowplug_operator.policy.repair.fleet import DryRunNeededError, Fleet
+from glowplug_operator.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+# A Ready pod's last report stands for this long, so that one lost scrape changes no condition.
+REPORT_LIFETIME = timedelta(seconds=30)
+# For a quota to be given back what a pod has used.
+QUOTA_LAG = timedelta(seconds=2)
+# What was read has changed or gone since.
+_OVERTAKEN = (404, 409)
+# Only a write shows whether the CRD has been upgraded.
+CRD_RECHECK = timedelta(seconds=60)
+_CRD_OUTDATED = types.Notice(
+    reason="CRDOutdated",
+    message="The CRD is older than the operator, and drops the records of repairs and rollouts. Until you "
+    "apply this release's crds/, nothing is repaired and no rollout replaces first.",
+)
+
+
+@dataclass(frozen=True)
+class Services:
+    cluster: Cluster
+    scraper: Scraper
+    agent_image: str
+
+    @functools.cached_property
+    def budgets(self) -> OtherBudgets:
+        return OtherBudgets(self.cluster)
+
+
+class Reconciler:
+    def __init__(self, services: Services, namespace: str, name: str) -> None:
+        self._services, self._cluster = services, services.cluster
+        self._namespace, self._name = namespace, name
+        self._children = children.Children(
+            services.cluster, services.budgets, namespace, name, services.agent_image
+        )
+        self._mounts = MountFailures(services.cluster, namespace)
+        self._owner: Json = {}
+        self._version = ""
+        self._spec: types.Spec | None = None
+        self._request: str | None = None
+        self._status = types.Status()
+        self._facts: status.Facts | None = None
+        self._is_stale = False
+        self._reports: dict[str, tuple[Report, datetime]] = {}
+        self._suspicions: dict[str, drift.PendingVerdict] = {}
+        self._departures: list[datetime] = []
+        self._watched_since: datetime | None = None
+        self._written_at = LONG_AGO
+        self._drops_records: bool | None = None
+        self._was_leaving = False
+        self._freed_at = self._retried_for = LONG_AGO
+        # The resource's version after our own last write, whose echo needs no turn.
+        self.written_version: str | None = None
+
+    @property
+    def is_blocked(self) -> bool:
+        """No watch tells when a foreign object is deleted or an admission rule is lifted."""
+        obstacle = self._facts.obstacle if self._facts else None
+        return obstacle is not None and obstacle.reason != "Paused"
+
+    @property
+    def has_pods_on_the_way(self) -> bool:
+        if self._status.running_repair or self._owes_a_retry():
+            return True
+        return self._facts is not None and any(pod.ip and not pod.ready for pod in self._facts.pods)
+
+    async def gather(self) -> bool:
+        """Reads the cluster and brings the children up to date. Returns False if the resource is gone."""
+        self._is_stale = True
+        raw = await self._cluster.get(names.KIND, self._namespace, self._name)
+        # Under foreground deletion the resource outlives its children, which must not come back.
+        if raw is None or raw["metadata"].get("deletionTimestamp"):
+            return False
+        metadata, annotations = raw["metadata"], raw["metadata"].get("annotations", {})
+        self._owner = {"namespace": self._namespace, "name": self._name, "uid": metadata["uid"]}
+        self._version, self._request = metadata["resourceVersion"], annotations.get(names.REPAIR_ANNOTATION)
+        try:
+            self._status = types.Status.model_validate(raw.get("status", {}))
+        except ValidationError:
+            self._status = types.Status()
+        if self._drops_records is None:
+            self._drops_records = _CRD_OUTDATED in self._status.warnings
+        items = await self._cluster.pods(self._namespace, self._name)
+        items = [item for item in items if is_ours(item, self._name)]
+        found, self._departures = live_pods(items), departures(items)
+
+        facts = status.Facts(self._name, metadata["generation"], None, found)
+        try:
+            resource = types.parse(raw)
+            self._spec = spec = resource.spec
+            facts = replace(
+                facts,
+                notices=manifests.notices(resource),
+                frozen=spec.paused,
+                rollout_policy=spec.rollout,
+                budget_policy=spec.disruption_budget,
+            )
+            asked = annotations.get(names.RENDER_ANNOTATION)
+            outcome = await self._children.update(resource, self._status, found, asked)
+        except InputError as error:
+            outcome = children.Outcome(obstacle=Obstacle("InvalidSpec", str(error), stalled=True))
+        self._facts = replace(
+            facts,
+            pods=[] if outcome.obstacle and outcome.obstacle.reason == "NameTaken" else found,
+            rollout=outcome.rollout,
+            obstacle=outcome.obstacle,
+            outdated=outcome.outdated,
+            notices=[*facts.notices, *outcome.notices],
+        )
+        self._is_stale = False
+        return True
+
+    async def report(self, now: datetime) -> None:
+        """Scrapes the pods that `gather` last found. It writes only if something is to be done."""
+        if (self._is_stale or await self._children.budget.has_new_rival()) and not await self.gather():
+            return
+        facts, old = await self._observe(now), self._status
+        if self._drops_records:
+            facts = replace(facts, frozen=True, notices=[_CRD_OUTDATED, *facts.notices])
+        policy = self._spec.drift if self._spec else types.DriftSpec()
+        drifting, self._suspicions = drift.assess(
+            facts.pods, facts.reports, self._suspicions, old.condition(DRIFTING), policy, now
+        )
+        try:
+            decision = await self._decide_repairs(facts, now)
+            self._show(facts, decision)
+            await self._record(old, status.decide(facts, drifting, decision, old, now), now)
+            if not self._drops_records:
+                await self._annotate(facts.pods, decision)
+            await self._retry_refused_pods(now)
+        except ClusterError as error:
+            if error.code not in _OVERTAKEN:
+                raise
+            # The watch brings the change, and with it another turn.
+            self._is_stale = True
+        if children.inputs(old) != children.inputs(self._status):
+            await self.gather()
+
+    async def _observe(self, now: datetime) -> status.Facts:
+        assert self._facts is not None
+        facts = self._facts
+        answers = await asyncio.gather(*map(self._services.scraper.read, facts.pods))
+        earlier, self._reports = self._reports, {}
+        for pod, report in zip(facts.pods, answers, strict=True):
+            if report is not None:
+                self._reports[pod.uid] = (report, now)
+            elif pod.ready and pod.uid in earlier and now - earlier[pod.uid][1] < REPORT_LIFETIME:
+                self._reports[pod.uid] = earlier[pod.uid]
+
+        # A pod on a lost node stays past its grace period for ever, and nothing should wait for that.
+        leaving = sum(end > now for end in self._departures)
+        if leaving or self._was_leaving:
+            self._freed_at = now
+        self._was_leaving = leaving > 0
+        return replace(
+            facts,
+            pods=await self._mounts.explain(facts.pods, now),
+            reports={uid: report for uid, (report, _) in self._reports.items()},
+            leaving=leaving,
+            freed_at=self._freed_at,
+        )
+
+    async def _decide_repairs(self, facts: status.Facts, now: datetime) -> repair.Decision:
+        old, progress = self._status, facts.progress
+        if self._drops_records:
+            return repair.Decision([], None, Claim("False", _CRD_OUTDATED.reason, _CRD_OUTDATED.message))
+        if self._spec is None or progress is None:
+            claim = Claim("False", "SpecNotApplied", "See the Ready condition.")
+            return repair.Decision(
+                old.repairs, old.repair_request, claim if old.running_repair else repair.IDLE
+            )
+        silent = {uid for uid, (_, seen) in self._reports.items() if seen != now}
+        since = self._watched_since = self._watched_since or now.replace(microsecond=0)
+        fleet = Fleet(
+            self._spec, progress, facts.reports, self._suspicions, silent, since, facts.obstacle is None
+        )
+        # A version is written over only once, so it is an id that no other repair of this resource has.
+        try:
+            return repair.decide(fleet, old, self._request, self._version, now)
+        except DryRunNeededError as needed:
+            fleet = replace(fleet, eviction=await self._try_eviction(needed.pod))
+            return repair.decide(fleet, old, self._request, self._version, now)
+
+    async def _try_eviction(self, pod: Pod) -> str:
+        try:
+            await self._cluster.try_eviction(self._namespace, pod.name, pod.uid)
+        except ClusterError as error:
+            if error.code in (0, 401, *_OVERTAKEN):
+                raise
+            return str(error) or f"HTTP {error.code}"
+        return ""
+
+    def _show(self, facts: status.Facts, decision: repair.Decision) -> None:
+        # The name may be an injected Deployment's, whose series these would overwrite.
+        if facts.obstacle and facts.obstacle.reason == "NameTaken":
+            return
+        verdicts = drift.tally(facts.pods, facts.reports, self._suspicions)
+        metrics.show(self._namespace, self._name, verdicts, exhausted=decision.claim.reason in EXHAUSTED)
+
+    async def _record(self, old: types.Status, new: types.Status, now: datetime) -> None:
+        if new == old and not (self._drops_records and now - self._written_at >= CRD_RECHECK):
+            return
+        # With the version, nothing is decided on a spec or a status that somebody has changed since.
+        written = await self._cluster.write_status(self._owner, new.model_dump(mode="json"), self._version)
+        self._written_at, self._drops_records = now, "repairs" not in written["status"]
+        self._status = new = types.Status.model_validate(written["status"]) if self._drops_records else new
+        self._version = self.written_version = written["metadata"]["resourceVersion"]
+        if status.begins_to_replace(old.rollout, new.rollout):
+            self._freed_at = now
+        for ended in events.ended_repairs(old, new):
+            metrics.REPAIRS.labels(self._namespace, self._name, ended.action.value, ended.state).inc()
+        for event in events.events(old, new):
+            log.info("%s/%s: %s: %s", self._namespace, self._name, event.reason, event.message)
+            try:
+                await self._cluster.post_event(self._owner, event, now)
+            except ClusterError as error:
+                log.warning("%s/%s: the event was not recorded: %s", self._namespace, self._name, error)
+
+    async def _annotate(self, found: Sequence[Pod], decision: repair.Decision) -> None:
+        for pod in found:
+            if changes := decision.annotations.get(pod.uid):
+                self._is_stale = True
+                metadata = {"uid": pod.uid, "resourceVersion": pod.version, "annotations": changes}
+                await self._cluster.patch("Pod", self._namespace, pod.name, {"metadata": metadata})
+
+    def _owes_a_retry(self) -> bool:
+        progress = self._facts.progress if self._facts and not self._facts.frozen else None
+        return progress is not None and progress.is_over_quota and self._retried_for != self._freed_at
+
+    async def _retry_refused_pods(self, now: datetime) -> None:
+        """A refused ReplicaSet backs off for up to 17 minutes, but wakes if its Deployment is annotated."""
+        if self._owes_a_retry() and now - self._freed_at >= QUOTA_LAG:
+            change = {"metadata": {"annotations": {names.RETRY_ANNOTATION: timestamp(now)}}}
+            await self._cluster.patch("Deployment", self._namespace, self._name, change)
+            self._retried_for = self._freed_at

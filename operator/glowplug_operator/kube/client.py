@@ -1,0 +1,174 @@
+"""Credentials, and single requests to the API server."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import ssl
+import time
+from collections.abc import Callable
+from typing import Any, Self
+from urllib.request import getproxies
+
+import aiohttp
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient, Configuration
+from kubernetes.aio.config import kube_config
+
+from glowplug_operator.api.types import Json
+
+TIMEOUT_SECONDS = 30
+MAX_IN_FLIGHT = 16
+ATTEMPTS = 4
+MAX_RETRY_AFTER_SECONDS = 10
+# A kubeconfig may run a program to get its token, and every request in flight is refused at once.
+LOGIN_GAP_SECONDS = 1.0
+
+
+class ClusterError(Exception):
+    """A request failed. `code` is its HTTP status, or 0 if there was no answer."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def current_context(merged: kube_config.KubeConfigMerger) -> str | None:
+    """Of several files kubectl takes the first current context, and this library the last."""
+    return next(filter(None, (file.get("current-context") for file in merged.config_files.values())), None)
+
+
+async def load_credentials() -> Configuration:
+    """Reads KUBECONFIG if it is set, then a pod's service account, then ~/.kube/config."""
+    settings = Configuration()
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+            config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
+        else:
+            path = os.environ.get("KUBECONFIG") or "~/.kube/config"
+            context = current_context(kube_config.KubeConfigMerger(path))  # type: ignore[no-untyped-call]
+            await config.load_kube_config(path, context, settings, persist_config=False)  # type: ignore[no-untyped-call]
+    # The loader lets the YAML parser's errors through, and their text may quote a token.
+    except Exception as error:
+        why = str(error) if isinstance(error, config.ConfigException) else type(error).__name__
+        raise ClusterError(
+            0, f"No usable credentials ({why.rstrip('.')}). Set KUBECONFIG, or run in a pod."
+        ) from None
+    return settings
+
+
+def _retry_after(code: int, header: str, data: bytes) -> int | None:
+    """How long a throttled request must wait. An eviction that a budget forbids has the same code."""
+    if code != 429 or not header.isdecimal() or b'"DisruptionBudget"' in data:
+        return None
+    return min(int(header), MAX_RETRY_AFTER_SECONDS)
+
+
+def _decode(what: str, code: int, data: bytes) -> Json:
+    try:
+        answer = json.loads(data)
+    except ValueError:
+        answer = None
+    if not isinstance(answer, dict):
+        raise ClusterError(code, f"{what}: HTTP {code}{', not JSON' if code < 300 else ''}")
+    if code >= 300:
+        raise ClusterError(code, answer.get("message", f"HTTP {code}"))
+    return answer
+
+
+class Connection:
+    """Uses the client's transport with plain dicts: its typed models would cost 30 MiB and time."""
+
+    def __init__(self, settings: Configuration) -> None:
+        self.settings = settings
+        self.may_write: Callable[[], bool] = lambda: True
+        # When a request last ended, well or badly.
+        self.active_at = -math.inf
+        # Looking for a proxy takes each request to a thread and back, twice, and reads ~/.netrc.
+        settings.client_session_kwargs = {"trust_env": bool(getproxies().keys() & {"http", "https"})}
+        self._client = ApiClient(settings)
+        self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._login, self._logged_in_at = asyncio.Lock(), -math.inf
+
+    @classmethod
+    async def open(cls) -> Self:
+        try:
+            return cls(await load_credentials())
+        except OSError as error:
+            raise ClusterError(0, f"The kubeconfig's certificates cannot be read: {error}.") from None
+
+    async def close(self) -> None:
+        await self._client.close()  # type: ignore[no-untyped-call]
+
+    @property
+    def tls(self) -> ssl.SSLContext:
+        return self._client.rest_client.ssl_context
+
+    async def authorization(self) -> str | None:
+        return await self.settings.get_api_key_with_prefix("BearerToken", "authorization")
+
+    async def log_in_again(self) -> None:
+        """The client reads a kubeconfig's token only once, and a pod's once a minute."""
+        async with self._login:
+            if time.monotonic() - self._logged_in_at < LOGIN_GAP_SECONDS:
+                return
+            # The file may be half written. The refusal is the error to report.
+            with contextlib.suppress(ClusterError):
+                fresh = await load_credentials()
+                # After `kubectl config use-context`, the token is another cluster's.
+                if fresh.host == self.settings.host:
+                    self.settings.api_key.update(fresh.api_key)
+                    self.settings.refresh_api_key_hook = fresh.refresh_api_key_hook
+            self._logged_in_at = time.monotonic()
+
+    async def _send(
+        self, method: str, path: str, body: Json | bytes | None, media: str, query: Json, *, guarded: bool
+    ) -> tuple[int, str, bytes]:
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": media},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        if guarded and not self.may_write():
+            raise ClusterError(0, "This replica no longer holds the Lease.")
+        try:
+            response = await self._client.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
+            data = await response.read()  # type: ignore[no-untyped-call]
+        except (aiohttp.ClientError, TimeoutError) as error:
+            why = str(error) or "timed out"
+            raise ClusterError(0, f"The API server at {self.settings.host} does not answer: {why}") from None
+        if response.status == 401:
+            await self.log_in_again()
+        return response.status, response.headers.get("Retry-After", ""), data
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: Json | bytes | None = None,
+        media: str = "application/json",
+        **query: Any,
+    ) -> Json:
+        # A throttled request keeps its slot while it waits, which slows the others down too.
+        async with self._slots:
+            for attempt in range(1, ATTEMPTS + 1):
+                try:
+                    code, after, data = await self._send(
+                        method, path, body, media, query, guarded=method != "GET"
+                    )
+                finally:
+                    self.active_at = time.monotonic()
+                pause = 0 if code == 401 and attempt == 1 else _retry_after(code, after, data)
+                if pause is None or attempt == ATTEMPTS:
+                    break
+                await asyncio.sleep(pause)
+        return _decode(f"{method} {path}", code, data)
+
+    async def call_at_once(self, method: str, path: str, body: Json | None = None) -> Json:
+        """For the election, which waits behind no other request, and writes without being the leader."""
+        code, _, data = await self._send(method, path, body, "application/json", {}, guarded=False)
+        return _decode(f"{method} {path}", code, data)

@@ -1,0 +1,146 @@
+"""What the operator reads and writes through the Kubernetes API."""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import datetime
+
+from glowplug_operator.api import names
+from glowplug_operator.api.conditions import Event, bounded, timestamp
+from glowplug_operator.api.types import Json
+from glowplug_operator.kube.cache import INJECTED, Cache, Owner, key_of
+from glowplug_operator.kube.client import ClusterError as ClusterError
+from glowplug_operator.kube.client import Connection
+
+PAGE_SIZE = 200
+# What JSON leaves as it is, and YAML refuses or takes for a line break.
+_UNSAFE_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
+
+KINDS = {
+    names.KIND: (names.API_VERSION, names.PLURAL),
+    "Deployment": ("apps/v1", "deployments"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "Service": ("v1", "services"),
+    "Pod": ("v1", "pods"),
+    INJECTED: ("v1", "pods"),
+    "Event": ("v1", "events"),
+    "Lease": ("coordination.k8s.io/v1", "leases"),
+}
+# Each kind that is watched, with its label selector.
+WATCHED = {
+    names.KIND: "",
+    **dict.fromkeys(("Deployment", "Service", "PodDisruptionBudget", "Pod"), names.NAME_LABEL),
+    INJECTED: f"{names.WORKLOAD_LABEL},!{names.NAME_LABEL}",
+}
+
+
+def path_of(kind: str, namespace: str | None, *rest: str) -> str:
+    version, plural = KINDS[kind]
+    root = "/apis" if "/" in version else "/api"
+    return "/".join([root, version, *(["namespaces", namespace] if namespace else []), plural, *rest])
+
+
+def _as_yaml(manifest: Json) -> bytes:
+    """The API server reads an apply as YAML, which refuses JSON's way to escape an emoji."""
+    text = json.dumps(manifest, ensure_ascii=False)
+    return _UNSAFE_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
+
+
+class Cluster:
+    """`get` and `pods` answer from the cache, which holds our own writes at once, without `managedFields`."""
+
+    def __init__(self, connection: Connection, cache: Cache) -> None:
+        self._call, self._cache = connection.call, cache
+
+    async def refresh(self, kind: str, namespace: str | None, tell: Callable[[Owner], object]) -> None:
+        """Brings the cache up to date with a list, and tells each resource to which that is news."""
+        unseen = self._cache.entries(kind, namespace)
+        query: Json = {"limit": PAGE_SIZE, "labelSelector": WATCHED[kind]}
+        while True:
+            page = await self._call("GET", path_of(kind, namespace), **query)
+            for item in page["items"] or []:
+                raw = {"apiVersion": page["apiVersion"], "kind": page["kind"].removesuffix("List")} | item
+                for owner in self._cache.put(kind, raw, over=unseen.pop(key_of(kind, raw), None)):
+                    tell(owner)
+            if not page["metadata"].get("continue"):
+                break
+            query["continue"] = page["metadata"]["continue"]
+        for key, entry in unseen.items():
+            for owner in self._cache.drop(key, entry):
+                tell(owner)
+
+    def _keep(self, kind: str, raw: Json) -> Json:
+        if kind in WATCHED:
+            self._cache.put(kind, raw)
+        return raw
+
+    async def get(self, kind: str, namespace: str, name: str) -> Json | None:
+        if found := self._cache.get(kind, namespace, name):
+            return found
+        # No watch shows an object of this name that is somebody else's.
+        try:
+            return await self._call("GET", path_of(kind, namespace, name))
+        except ClusterError as error:
+            if error.code == 404:
+                return None
+            raise
+
+    async def pods(self, namespace: str, name: str) -> list[Json]:
+        return self._cache.pods(Owner(namespace, name))
+
+    async def injected_pods(self, namespace: str, workload: str) -> list[Json]:
+        return self._cache.pods(Owner(namespace, workload, is_injected=True))
+
+    async def find(self, kind: str, namespace: str, **selectors: str) -> list[Json]:
+        """Takes the options of a list, and always asks the API server."""
+        query: Json = selectors
+        return list((await self._call("GET", path_of(kind, namespace), **query))["items"] or [])
+
+    async def patch(self, kind: str, namespace: str, name: str, change: Json) -> Json:
+        """A merge patch. A `uid` or a `resourceVersion` in its metadata is a precondition."""
+        path, media = path_of(kind, namespace, name), "application/merge-patch+json"
+        return self._keep(kind, await self._call("PATCH", path, change, media, fieldManager=names.MANAGER))
+
+    async def try_eviction(self, namespace: str, name: str, uid: str) -> None:
+        """A dry run. It fails with 429 if a disruption budget forbids it."""
+        body = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name},
+            "deleteOptions": {"preconditions": {"uid": uid}, "dryRun": ["All"]},
+        }
+        await self._call("POST", path_of("Pod", namespace, name, "eviction"), body)
+
+    async def apply(self, manifest: Json) -> Json:
+        # With a parameter in the type, the client sends the bytes as they are.
+        kind, media = manifest["kind"], "application/apply-patch+yaml; charset=utf-8"
+        path = path_of(*key_of(kind, manifest))
+        live = await self._call(
+            "PATCH", path, _as_yaml(manifest), media, fieldManager=names.MANAGER, force="true"
+        )
+        return self._keep(kind, live)
+
+    async def write_status(self, owner: Json, status: Json, version: str | None = None) -> Json:
+        """With a `version`, it fails with 409 if the resource has changed since."""
+        path = path_of(names.KIND, owner["namespace"], owner["name"], "status")
+        # With the UID, the write fails if the resource was deleted and made again meanwhile.
+        metadata = {"uid": owner["uid"], **({"resourceVersion": version} if version else {})}
+        body = {"metadata": metadata, "status": status}
+        live = await self._call(
+            "PATCH", path, body, "application/merge-patch+json", fieldManager=names.MANAGER
+        )
+        return self._keep(names.KIND, live)
+
+    async def post_event(self, owner: Json, event: Event, now: datetime) -> None:
+        body = {
+            "metadata": {"generateName": f"{owner['name']}-"},
+            "involvedObject": {"apiVersion": names.API_VERSION, "kind": names.KIND, **owner},
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "message": bounded(event.message),
+            "source": {"component": names.MANAGER},
+            "firstTimestamp": timestamp(now),
+            "lastTimestamp": timestamp(now),
+            "count": 1,
+        }
+        await self._call("POST", path_of("Event", owner["namespace"]), body)

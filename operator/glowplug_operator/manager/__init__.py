@@ -1,0 +1,1 @@
+"""The operator's process: start-up, leader election and health probes."""

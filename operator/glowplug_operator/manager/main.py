@@ -1,0 +1,138 @@
+"""One operator process: it connects, serves its probes, and leads whenever it may."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Sequence
+
+from glowplug_operator.api import names
+from glowplug_operator.controller.agent_scraper import Scraper
+from glowplug_operator.controller.handlers import RETRY_SECONDS, Watches, scopes
+from glowplug_operator.controller.injected_pods import InjectedPodsReconciler
+from glowplug_operator.controller.vllmdeployment import Reconciler, Services
+from glowplug_operator.controller.workqueue import Controller
+from glowplug_operator.kube.cache import Cache, Owner
+from glowplug_operator.kube.client import ClusterError, Connection
+from glowplug_operator.kube.cluster import Cluster, path_of
+from glowplug_operator.kube.leader_election import Election, own_identity
+from glowplug_operator.manager import health
+
+log = logging.getLogger(__name__)
+
+_CURES = {
+    401: "The API server does not accept these credentials. Log in again.",
+    403: "{}. Grant the chart's rules, or pass --namespace.",
+    404: f"The cluster has no {names.KIND} CRD. Install the chart, or run `kubectl apply -f crds/`.",
+}
+
+
+class StartError(Exception):
+    """The operator cannot start. The message gives the cure."""
+
+
+class Replica:
+    def __init__(
+        self, connection: Connection, agent_image: str, namespaces: Sequence[str], scrape_seconds: float
+    ) -> None:
+        self._connection, self._agent_image = connection, agent_image
+        self._namespaces, self._scrape_seconds = namespaces, scrape_seconds
+        self._watches = Watches(connection, namespaces)
+        self._controller: Controller | None = None
+        self._has_access, self._has_led = False, asyncio.Event()
+
+    def _stalled(self) -> str | None:
+        turns = self._controller.turns if self._controller else {}
+        return health.stall(time.monotonic(), turns, self._watches.asked_at, self._connection.active_at)
+
+    async def _refusal(self) -> ClusterError | None:
+        """None if any namespace can be read. The others are tried again while the operator runs."""
+        errors = []
+        for namespace in self._namespaces or (None,):
+            try:
+                await self._connection.call("GET", path_of(names.KIND, namespace), limit=1)
+            except ClusterError as error:
+                errors.append(error)
+            else:
+                return None
+        # An outage may hide a namespace that can be read.
+        return min(errors, key=lambda error: error.code in _CURES)
+
+    async def _check_access(self, *, patient: bool) -> None:
+        """Without the CRD, kopf would wait in silence for ever."""
+        while error := await self._refusal():
+            if error.code in _CURES or not patient:
+                raise StartError(_CURES.get(error.code, "{}. Check KUBECONFIG.").format(error))
+            log.warning("Waiting for the API server: %s", error)
+            await asyncio.sleep(RETRY_SECONDS)
+        self._has_access = True
+
+    async def _lead(self) -> None:
+        """Each term starts from nothing, since another replica may have led in between."""
+        cache, scraper = Cache(), Scraper()
+        cluster = Cluster(self._connection, cache)
+        services = Services(cluster, scraper, self._agent_image)
+
+        def reconciler(owner: Owner) -> Reconciler | InjectedPodsReconciler:
+            return (InjectedPodsReconciler if owner.is_injected else Reconciler)(
+                services, owner.namespace, owner.name
+            )
+
+        controller = Controller(cluster, cache, scopes(self._namespaces), reconciler, self._scrape_seconds)
+        self._controller = self._watches.listener = controller
+        self._has_led.set()
+        try:
+            await controller.run()
+        finally:
+            self._controller = self._watches.listener = None
+            await scraper.close()
+
+    async def run(self, lease: tuple[str, str] | None, health_port: int | None) -> None:
+        async with asyncio.TaskGroup() as tasks, contextlib.AsyncExitStack() as stack:
+            if health_port:
+                app = health.application(self._stalled, lambda: self._has_access)
+                try:
+                    await stack.enter_async_context(health.serving(app, health_port))
+                except OSError as error:
+                    raise StartError(f"{error.strerror}. Choose another --health-port.") from None
+            # Somebody at a terminal wants the error. A replica of the chart's must outlast an outage.
+            await self._check_access(patient=lease is not None)
+            where = ", ".join(self._namespaces) or "all namespaces"
+            log.info("Watching %s at %s", where, self._connection.settings.host)
+            if lease:
+                election = Election(self._connection, *lease, own_identity())
+                self._connection.may_write = election.is_leader
+                work = tasks.create_task(election.run(self._lead))
+            else:
+                work = tasks.create_task(self._lead())
+            stack.push_async_callback(asyncio.wait, [work])
+            stack.callback(work.cancel)
+            # A standby needs no watches. Once started they stay, since kopf cannot be stopped by itself.
+            await self._has_led.wait()
+            await self._watches.run(clean_up=stack.aclose)
+
+
+async def run(
+    agent_image: str,
+    namespaces: Sequence[str],
+    scrape_seconds: float,
+    lease: tuple[str, str] | None,
+    health_port: int | None,
+) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    # Until kopf starts, and puts its own handlers in their place.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        connection = await Connection.open()
+    except ClusterError as error:
+        raise StartError(str(error)) from None
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            await Replica(connection, agent_image, namespaces, scrape_seconds).run(lease, health_port)
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    finally:
+        await connection.close()

@@ -1,0 +1,114 @@
+"""Keeps a Deployment's pod template across upgrades of the operator, so that they restart no pod."""
+
+import json
+from typing import Any
+
+from glowplug_operator.api import names
+from glowplug_operator.api.quantity import amount
+from glowplug_operator.api.types import Json, Spec
+from glowplug_operator.manifests.deployment import digest
+
+_NOT_IN_PODS = {"replicas", "drift", "rollout", "disruption_budget", "paused"}
+# An object's annotations may total 256 KiB.
+MAX_NOTED_BYTES = 200 << 10
+# The API server replaces these whole, so a key that somebody added is an edit.
+_ATOMIC = ("selector", "nodeSelector")
+# It stores these as text in a form of its own: 1 as "1", and 0.5 as "500m".
+_QUANTITIES = ("limits", "requests", "sizeLimit", "overhead")
+
+
+def spec_hash(spec: Spec) -> str:
+    """Defaults are left out, so that a release can add fields. It must never change a field's default."""
+    fields = spec.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_PODS)
+    return digest({name: value for name, value in fields.items() if value != {}})
+
+
+def _amounts(value: Any) -> Any:
+    return {key: amount(item) for key, item in value.items()} if isinstance(value, dict) else amount(value)
+
+
+def _has_field(live: Any, key: str, wanted: Any) -> bool:
+    if key in _ATOMIC and wanted:
+        return bool(live == wanted)
+    return contains(_amounts(live), _amounts(wanted)) if key in _QUANTITIES else contains(live, wanted)
+
+
+def contains(live: Any, wanted: Any) -> bool:
+    """Whether `live` is `wanted` with defaults filled in, and with what is empty left out."""
+    if live is None:
+        return wanted in (None, "", [])
+    if wanted is None:
+        return not live
+    if isinstance(wanted, dict) and isinstance(live, dict):
+        return all(_has_field(live.get(key), key, value) for key, value in wanted.items())
+    if isinstance(wanted, list) and isinstance(live, list):
+        return len(live) == len(wanted) and all(map(contains, live, wanted))
+    return bool(live == wanted)
+
+
+def _users_part(template: Json, overlay: Json) -> Json:
+    """What a spec decides of a template, and what no release renders differently."""
+    pod, extra = template["spec"], overlay.get("spec") or {}
+    own = {item["name"]: item for item in extra.get("containers") or []}.get(names.ENGINE_CONTAINER, {})
+    engine_fields = {"image", "command", "args", "resources", *own} - {"env", "volumeMounts"}
+    volumes = {"glowplug-cache", "glowplug-requests", *(item["name"] for item in extra.get("volumes") or [])}
+    metadata = template["metadata"]
+    annotations = (overlay.get("metadata") or {}).get("annotations") or {}
+    return {
+        "labels": metadata.get("labels"),
+        "annotations": {key: metadata["annotations"].get(key) for key in annotations},
+        "config": metadata["annotations"].get(names.CONFIG_ANNOTATION),
+        "engine": {key: pod["containers"][0].get(key) for key in engine_fields},
+        "env": [item for item in pod["containers"][0].get("env", []) if "GLOWPLUG_" not in item["name"]],
+        "others": pod["containers"][1:] + pod.get("initContainers", [])[1:],
+        "volumes": [item for item in pod.get("volumes", []) if item["name"] in volumes],
+        "pod": {key: pod.get(key) for key in extra.keys() - {"containers", "initContainers", "volumes"}},
+    }
+
+
+def _is_same_spec(spec: Spec, fresh: Json, live: Json, *, was_applied: bool) -> bool:
+    if noted := live["metadata"].get("annotations", {}).get(names.SPEC_ANNOTATION):
+        return bool(noted == spec_hash(spec))
+    # The first release noted no hash. An autoscaler may have moved the generation since it last applied.
+    template, overlay = live["spec"]["template"], spec.pod_template
+    if names.TEMPLATE_ANNOTATION not in template["metadata"].get("annotations", {}):
+        return False
+    return was_applied or contains(_users_part(template, overlay), _users_part(fresh, overlay))
+
+
+def _as_rendered(live: Json) -> Json:
+    """The noted template, from which an edited one is put back. Failing that, the live one."""
+    try:
+        noted: Json = json.loads(live["metadata"]["annotations"][names.RENDERED_ANNOTATION])
+        if isinstance(noted["metadata"]["annotations"][names.TEMPLATE_ANNOTATION], str) and noted["spec"]:
+            return noted
+    except (KeyError, TypeError, ValueError, RecursionError):
+        pass
+    template = live["spec"]["template"]
+    annotations = dict(template["metadata"].get("annotations", {}))
+    annotations.pop(names.RESTARTED_ANNOTATION, None)
+    metadata = {"labels": template["metadata"]["labels"], "annotations": annotations}
+    return {"metadata": metadata, "spec": template["spec"]}
+
+
+def keep(deployment: Json, spec: Spec, live: Json | None, asked: str | None, *, was_applied: bool) -> Json:
+    """Returns a fresh `deployment` with the template that the pods should have, and notes of it.
+
+    `asked` is the resource's render annotation. `was_applied` says that its status vouches for `live`.
+    """
+    template = deployment["spec"]["template"]
+    answered = live["metadata"].get("annotations", {}).get(names.RENDER_ANNOTATION) if live else None
+    token = digest(asked) if asked is not None else answered
+    if live and token == answered and _is_same_spec(spec, template, live, was_applied=was_applied):
+        kept = _as_rendered(live)
+        hashes = (each["metadata"]["annotations"].get(names.TEMPLATE_ANNOTATION) for each in (kept, template))
+        if len(set(hashes)) > 1:
+            template = kept
+
+    notes = {names.SPEC_ANNOTATION: spec_hash(spec)} | ({names.RENDER_ANNOTATION: token} if token else {})
+    if len(text := json.dumps(template, sort_keys=True, separators=(",", ":"))) <= MAX_NOTED_BYTES:
+        notes[names.RENDERED_ANNOTATION] = text
+    return deployment | {
+        "metadata": deployment["metadata"] | {"annotations": notes},
+        "spec": deployment["spec"] | {"template": template},
+    }

@@ -1,0 +1,99 @@
+"""Says why a pod is not Ready. No I/O, and no clock."""
+
+import re
+from dataclasses import dataclass
+
+from glowplug_agent.api.status import Phase
+from glowplug_agent.api.status import Status as Report
+from glowplug_operator.api import names
+from glowplug_operator.policy.facts import Container, Pod
+from glowplug_plugin import startup_errors
+
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+# The kubelet forgets a container's crashes after it has run for this long.
+_STABLE_SECONDS = 600
+_CAUSE = re.compile(rf"{startup_errors.PREFIX}({'|'.join(sorted(startup_errors.REASONS))}): (.+)")
+_MISSING = re.compile(r'(secret|configmap|persistentvolumeclaim) "([-.a-z0-9]+)" not found')
+_KINDS = {"secret": "Secret", "configmap": "ConfigMap", "persistentvolumeclaim": "PersistentVolumeClaim"}
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: str
+    message: str
+    # True if waiting will not help.
+    stalled: bool = False
+
+
+def _with_cure(complaint: str) -> str:
+    """For the words of the scheduler and the kubelet."""
+    complaint = f"{complaint.strip().rstrip('.')}."
+    if missing := _MISSING.search(complaint):
+        what = f"{_KINDS[missing[1]]} {missing[2]}"
+        return f"{complaint} Create the {what} in this namespace, or correct its name."
+    if f"Insufficient {names.GPU_RESOURCE}" in complaint:
+        return f"{complaint} Free or add GPUs, lower spec.gpus, or check that NVIDIA's device plugin runs."
+    return complaint
+
+
+def _keeps_exiting(container: Container) -> bool:
+    if container.waiting_reason == "CrashLoopBackOff":
+        return container.restarts > 0
+    ended = container.last_exit
+    return container.restarts > 1 and ended is not None and ended.ran_seconds < _STABLE_SECONDS
+
+
+def _container_trouble(pod: Pod, container: Container, report: Report | None) -> Obstacle | None:
+    where = f"Container {container.name} of pod {pod.name}"
+    if container.waiting_reason in _PULL_FAILURES:
+        # The kubelet alternates between two messages, and each change would be a write.
+        field = {names.ENGINE_CONTAINER: "spec.image", names.AGENT_CONTAINER: "the chart's image values"}
+        cure = f"Check {field.get(container.name, 'its name')}, and imagePullSecrets in spec.podTemplate."
+        return Obstacle("ImagePullFailed", f"{where} cannot pull its image. {cure}", stalled=True)
+    if container.waiting_reason in _CREATE_FAILURES:
+        why = _with_cure(container.waiting_message)
+        return Obstacle("ContainerNotCreated", f"{where} cannot start: {why}", stalled=True)
+
+    ended = container.last_exit
+    if container.name == names.ENGINE_CONTAINER:
+        recovered = container.running and report is not None and report.phase is not Phase.STARTING
+    elif container.name == names.AGENT_CONTAINER:
+        recovered = report is not None
+    else:
+        recovered = ended is not None and ended.code == 0 and not container.waiting_reason
+    if ended is None or recovered or not _keeps_exiting(container):
+        return None
+    if ended.reason == "OOMKilled":
+        message = f"{where} keeps running out of memory. Raise its memory limit in spec.podTemplate."
+        return Obstacle("OutOfMemory", message, stalled=True)
+    if cause := _CAUSE.match(ended.log):
+        return Obstacle(cause[1], f"Pod {pod.name}: {cause[2]}", stalled=True)
+    # Its log is not copied here: it may hold a key, and more people can read a status than a log.
+    logs = f"kubectl logs {pod.name} -c {container.name} --previous"
+    return Obstacle("Crashing", f"{where} keeps exiting, with code {ended.code}. See `{logs}`.", stalled=True)
+
+
+def diagnose(pod: Pod, report: Report | None) -> Obstacle:
+    if pod.unschedulable is not None:
+        why = _with_cure(pod.unschedulable.partition(" preemption:")[0])
+        return Obstacle("Unschedulable", f"Pod {pod.name} fits no node: {why}", stalled=True)
+    # Other failures to mount, such as a slow disk's, mostly pass.
+    if _MISSING.search(pod.mount_failure):
+        return Obstacle("VolumeMissing", f"Pod {pod.name}: {_with_cure(pod.mount_failure)}", stalled=True)
+    # This comes before a crash, since a warm-up that killed the engine knows why.
+    if report is not None and report.phase is Phase.FAILED and not report.ready:
+        return Obstacle("WarmupFailed", f"Pod {pod.name}: {report.message}", stalled=True)
+    for container in pod.containers:
+        if trouble := _container_trouble(pod, container, report):
+            return trouble
+    if not pod.container(names.ENGINE_CONTAINER).running:
+        hint = pod.mount_failure or f"If this lasts, see `kubectl describe pod {pod.name}`."
+        return Obstacle("Pending", f"Pod {pod.name} is waiting for its images, volumes or containers. {hint}")
+    if report is None:
+        return Obstacle("Starting", f"Pod {pod.name} is starting. Its agent has not answered.")
+    if report.ready:
+        return Obstacle(
+            "Warming", f"Pod {pod.name} has ended its warm-up, and waits for its readiness probes."
+        )
+    return Obstacle(report.phase.value, f"Pod {pod.name}: {report.message}")

@@ -1,0 +1,78 @@
+"""One event for each change. They follow from the stored status, so a restarted operator repeats none."""
+
+from collections.abc import Iterator
+
+from glowplug_operator.api.conditions import DRIFTING, OUTDATED, READY, REPAIRING, STALLED, Event, bounded
+from glowplug_operator.api.types import Condition, Repair, Status
+from glowplug_operator.policy import repair
+from glowplug_operator.policy.repair.choice import EXHAUSTED
+from glowplug_operator.policy.status import begins_to_replace
+
+# What a new resource is at first is no news, and a thousand of them would be a thousand writes.
+_FIRST_REASONS = ("Pending", "ScaledToZero")
+# The verdict's event, or the warning's, has said it all.
+_SILENT_REASONS = ("Idle", "NotAllowed", "CRDOutdated")
+
+
+def _condition(status: Status, kind: str) -> Condition:
+    found = status.condition(kind)
+    assert found is not None
+    return found
+
+
+def _has_new_reason(old: Status, new: Status, kind: str) -> bool:
+    before = old.condition(kind)
+    return before is None or before.reason != _condition(new, kind).reason
+
+
+def _of_readiness(old: Status, new: Status) -> Iterator[Event]:
+    ready, is_stalled = _condition(new, READY), _condition(new, STALLED).status == "True"
+    if old.condition(READY) is None and ready.reason in _FIRST_REASONS:
+        return
+    # A second failure for the same reason is news if the spec was edited in between.
+    if _has_new_reason(old, new, READY) or (
+        is_stalled and old.observed_generation != new.observed_generation
+    ):
+        yield Event(ready.reason, ready.message, warning=is_stalled or ready.reason == "ApplyFailing")
+
+
+def _of_drift(old: Status, new: Status) -> Iterator[Event]:
+    was, drifting = old.condition(DRIFTING), _condition(new, DRIFTING)
+    # A verdict's message begins with its pod and rank.
+    has_moved = was is not None and was.message.partition(":")[0] != drifting.message.partition(":")[0]
+    if drifting.status == "True" and (has_moved or _has_new_reason(old, new, DRIFTING)):
+        yield Event(drifting.reason, drifting.message, warning=True)
+    elif was and was.status == "True" and drifting.status == "False":
+        yield Event(drifting.reason, drifting.message, warning=False)
+
+
+def ended_repairs(old: Status, new: Status) -> list[Repair]:
+    running = old.running_repair
+    return [each for each in new.repairs if running and each.id == running.id and each.state != "Running"]
+
+
+def _of_repairs(old: Status, new: Status) -> Iterator[Event]:
+    for each in ended_repairs(old, new):
+        message = bounded(f"{repair.describe(each)}: {each.state.lower()}. {each.message}")
+        yield Event(f"Repair{each.state}", message, warning=each.state == "Failed")
+    running, before, shown = new.running_repair, old.running_repair, _condition(new, REPAIRING)
+    if running and (before is None or before.id != running.id):
+        yield Event(running.action.value, f"{repair.describe(running)} has started.", warning=False)
+    elif (
+        shown.status == "False"
+        and shown.reason not in _SILENT_REASONS
+        and _has_new_reason(old, new, REPAIRING)
+    ):
+        yield Event(shown.reason, shown.message, warning=shown.reason in (*EXHAUSTED, "InvalidRequest"))
+
+
+def events(old: Status, new: Status) -> list[Event]:
+    found = [
+        Event(each.reason, each.message, warning=True) for each in new.warnings if each not in old.warnings
+    ]
+    if begins_to_replace(old.rollout, new.rollout):
+        message = "There is no room for one more pod, so each old pod now leaves before its successor starts."
+        found.append(Event("ReplacingFirst", message, warning=False))
+    if (outdated := _condition(new, OUTDATED)).status == "True" and _has_new_reason(old, new, OUTDATED):
+        found.append(Event(outdated.reason, outdated.message, warning=False))
+    return [*found, *_of_readiness(old, new), *_of_drift(old, new), *_of_repairs(old, new)]

@@ -1,0 +1,198 @@
+"""The facts that the operator keeps about a Deployment and its pods."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Json
+
+LONG_AGO = datetime(1970, 1, 1, tzinfo=UTC)
+_NO_NODE = ("Unschedulable", "SchedulingGated")
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    reason: str
+    ran_seconds: float
+    # Its termination message. Only the plugin's is repeated, since a log's end may hold a key.
+    log: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    running: bool = False
+    restarts: int = 0
+    waiting_reason: str = ""
+    waiting_message: str = ""
+    last_exit: Exit | None = None
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    uid: str
+    template_hash: str = ""
+    ip: str | None = None
+    ready: bool = False
+    # The scheduler's explanation, if it found no node.
+    unschedulable: str | None = None
+    containers: tuple[Container, ...] = ()
+    # The port that the Service targets, if it is the engine's container that declares it.
+    served_port: int | None = None
+    # True if it has no node because a queue such as Kueue has not admitted it.
+    gated: bool = False
+    version: str = ""
+    created: datetime = LONG_AGO
+    # When it last turned Ready or unready.
+    ready_changed: datetime = LONG_AGO
+    # When it got its node.
+    placed: datetime | None = None
+    # The kubelet's explanation, if the pod is stuck waiting for its volumes.
+    mount_failure: str = ""
+    # False for a pod of a release that had no repairs.
+    takes_orders: bool = True
+    order: str = ""
+    deletion_cost: str = ""
+    labels: tuple[tuple[str, str], ...] = ()
+
+    def container(self, name: str) -> Container:
+        return next((item for item in self.containers if item.name == name), Container(name))
+
+
+@dataclass(frozen=True)
+class Rollout:
+    desired: int
+    template_hash: str
+    # The ReplicaSet's explanation, if it may not create a pod.
+    refusal: str | None = None
+    overdue: bool = False
+    refused_since: datetime = LONG_AGO
+    # The Deployment's own view, which also knows of other people's changes to the template.
+    has_old_pods: bool = False
+
+
+def _conditions(raw: Json) -> dict[str, Json]:
+    return {item["type"]: item for item in raw.get("status", {}).get("conditions") or []}
+
+
+def _exit(raw: Json) -> Exit:
+    ran = 0.0
+    if raw.get("startedAt") and raw.get("finishedAt"):
+        ran = (
+            datetime.fromisoformat(raw["finishedAt"]) - datetime.fromisoformat(raw["startedAt"])
+        ).total_seconds()
+    return Exit(raw["exitCode"], raw.get("reason", ""), ran, raw.get("message", ""))
+
+
+def _container(raw: Json) -> Container:
+    state = raw.get("state", {})
+    waiting = state.get("waiting", {})
+    ended = state.get("terminated") or raw.get("lastState", {}).get("terminated")
+    return Container(
+        name=raw["name"],
+        running="running" in state,
+        restarts=raw.get("restartCount", 0),
+        waiting_reason=waiting.get("reason", ""),
+        waiting_message=waiting.get("message", ""),
+        last_exit=_exit(ended) if ended else None,
+    )
+
+
+def _served_port(spec: Json) -> int | None:
+    engines = (item for item in spec.get("containers", []) if item["name"] == names.ENGINE_CONTAINER)
+    ports = (port for engine in engines for port in engine.get("ports", []))
+    return next((port["containerPort"] for port in ports if port.get("name") == names.ENGINE_PORT_NAME), None)
+
+
+def _takes_orders(spec: Json) -> bool:
+    items = (
+        item for each in spec.get("volumes", []) for item in each.get("downwardAPI", {}).get("items", [])
+    )
+    return any(names.ORDER_ANNOTATION in item.get("fieldRef", {}).get("fieldPath", "") for item in items)
+
+
+def _time(text: str | None, default: datetime = LONG_AGO) -> datetime:
+    return datetime.fromisoformat(text) if text else default
+
+
+def template_hash(metadata: Json) -> str:
+    """Of a pod or a template. `kubectl rollout restart` makes another template of the same rendering."""
+    annotations = metadata.get("annotations", {})
+    parts = (annotations.get(names.TEMPLATE_ANNOTATION), annotations.get(names.RESTARTED_ANNOTATION))
+    return "@".join(part[:64] for part in parts if part)
+
+
+def _pod(raw: Json) -> Pod:
+    metadata, status, conditions = raw["metadata"], raw.get("status", {}), _conditions(raw)
+    annotations, created = metadata.get("annotations", {}), _time(metadata.get("creationTimestamp"))
+    scheduled = conditions.get("PodScheduled", {})
+    statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        served_port=_served_port(raw.get("spec", {})),
+        template_hash=template_hash(metadata),
+        ip=status.get("podIP"),
+        ready=conditions.get("Ready", {}).get("status") == "True",
+        unschedulable=scheduled.get("message", "") if scheduled.get("reason") in _NO_NODE else None,
+        gated=scheduled.get("reason") == "SchedulingGated",
+        containers=tuple(map(_container, statuses)),
+        version=metadata.get("resourceVersion", ""),
+        created=created,
+        ready_changed=_time(conditions.get("Ready", {}).get("lastTransitionTime"), created),
+        placed=_time(scheduled.get("lastTransitionTime")) if scheduled.get("status") == "True" else None,
+        takes_orders=_takes_orders(raw.get("spec", {})),
+        order=annotations.get(names.ORDER_ANNOTATION, ""),
+        deletion_cost=annotations.get(names.DELETION_COST_ANNOTATION, ""),
+        labels=tuple(metadata.get("labels", {}).items()),
+    )
+
+
+def is_ours(raw: Json, name: str) -> bool:
+    """Anybody can give a pod the label, and a pod that was taken from its ReplicaSet keeps it."""
+    metadata = raw["metadata"]
+    owner = ("ReplicaSet", f"{name}-{metadata.get('labels', {}).get('pod-template-hash')}", True)
+    return any(
+        (each["kind"], each["name"], each.get("controller")) == owner
+        for each in metadata.get("ownerReferences", [])
+    )
+
+
+def _has_ended(raw: Json) -> bool:
+    return raw.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def live_pods(items: list[Json]) -> list[Pod]:
+    """Leaves out the pods that are being deleted or have ended, as a ReplicaSet does."""
+    return [
+        _pod(raw)
+        for raw in sorted(items, key=lambda raw: raw["metadata"]["name"])
+        if not raw["metadata"].get("deletionTimestamp") and not _has_ended(raw)
+    ]
+
+
+def departures(items: list[Json]) -> list[datetime]:
+    """For each pod that is being deleted and still holds its GPUs, when its grace period ends."""
+    return [
+        _time(raw["metadata"]["deletionTimestamp"])
+        for raw in items
+        if raw["metadata"].get("deletionTimestamp") and not _has_ended(raw)
+    ]
+
+
+def rollout(deployment: Json) -> Rollout:
+    spec, status = deployment["spec"], deployment.get("status", {})
+    # Until its controller has seen the new spec, a Deployment's status is about the old one.
+    seen = status.get("observedGeneration") == deployment["metadata"]["generation"]
+    conditions = _conditions(deployment)
+    failure = conditions.get("ReplicaFailure", {}) if seen else {}
+    return Rollout(
+        desired=spec["replicas"],
+        template_hash=template_hash(spec["template"]["metadata"]),
+        refusal=failure.get("message", "") if failure.get("status") == "True" else None,
+        refused_since=_time(failure.get("lastTransitionTime")),
+        overdue=seen and conditions.get("Progressing", {}).get("reason") == "ProgressDeadlineExceeded",
+        has_old_pods=seen and status.get("updatedReplicas", 0) < status.get("replicas", 0),
+    )

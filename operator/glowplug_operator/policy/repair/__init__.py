@@ -1,0 +1,126 @@
+"""Decides what is done about drift. No I/O, and no clock.
+
+The caller writes a decision's records to the status first, and only then changes the pods.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from glowplug_operator.api.conditions import Claim
+from glowplug_operator.api.types import REQUESTED, Action, Repair, RepairRequest, Status, Step
+from glowplug_operator.policy.repair import choice, requests, steps
+from glowplug_operator.policy.repair.fleet import Fleet, Hold, Start
+
+# Beside those that still count against a cap.
+KEPT_REPAIRS = 10
+IDLE = Claim("False", "Idle", "No repair is needed.")
+
+_DOING = {
+    Step.ORDERING: "The pod is being told.",
+    Step.WORKING: "The agent is at work.",
+    Step.SURGING: "One more pod is being warmed.",
+    Step.RETIRING: "The new pod serves, and the old one is being removed.",
+    Step.CHECKING: "The result is being checked.",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    repairs: list[Repair]
+    request: RepairRequest | None
+    # The `Repairing` condition.
+    claim: Claim
+    # By pod UID, the annotations to set. None removes one.
+    annotations: dict[str, dict[str, str | None]] = field(default_factory=dict)
+
+
+def describe(repair: Repair) -> str:
+    return f"{repair.action} of pod {repair.pod} ({repair.cause})"
+
+
+def _intent(start: Start, boot: str, repair_id: str, now: datetime, *, fallback: bool = False) -> Repair:
+    return Repair(
+        id=repair_id,
+        action=start.action,
+        cause=start.cause,
+        pod=start.pod.name,
+        pod_uid=start.pod.uid,
+        boot=boot[:128],
+        fallback=fallback,
+        step=Step.ORDERING,
+        started_at=now,
+        changed_at=now,
+    )
+
+
+def _fallback(failed: Repair, fleet: Fleet, repair_id: str, now: datetime) -> list[Repair]:
+    """The other guards are asked before its order, by when the spare pod has gone."""
+    pod = next((pod for pod in fleet.serving if pod.uid == failed.pod_uid), None)
+    if pod is None or len(fleet.serving) < 2:
+        return []
+    return [_intent(Start(Action.RESTART, pod, failed.cause), failed.boot, repair_id, now, fallback=True)]
+
+
+def _annotations(repairs: Sequence[Repair], fleet: Fleet, *, marks: bool) -> dict[str, dict[str, str | None]]:
+    """An order that is left on a pod could be carried out later, with no guard."""
+    found: dict[str, dict[str, str | None]] = {}
+    pods = {pod.uid: pod for pod in fleet.pods}
+    for repair in repairs:
+        if (pod := pods.get(repair.pod_uid)) is None:
+            continue
+        key, value = steps.mark(repair)
+        if repair.state != "Running":
+            if steps.is_marked(pod, repair):
+                found.setdefault(pod.uid, {})[key] = None
+        elif marks:
+            found.setdefault(pod.uid, {})[key] = value
+        elif steps.is_marked(pod, repair):
+            # An earlier Replace of this pod had the same mark.
+            found.get(pod.uid, {}).pop(key, None)
+    return {uid: changes for uid, changes in found.items() if changes}
+
+
+def _next(
+    fleet: Fleet, repairs: Sequence[Repair], request: RepairRequest | None, now: datetime
+) -> Start | Hold | None:
+    asked = requests.choose(request, fleet)
+    if isinstance(asked, Start):
+        return asked
+    own = choice.choose(fleet, repairs, now)
+    if isinstance(own, Start) or (own and own.reason in choice.EXHAUSTED):
+        return own
+    return asked or own or requests.refusal(request)
+
+
+def decide(fleet: Fleet, old: Status, annotation: str | None, repair_id: str, now: datetime) -> Decision:
+    """`repair_id` is for a repair that starts now. Raises TrialNeededError."""
+    now = now.replace(microsecond=0)
+    repairs, marks, claim = list(old.repairs), False, IDLE
+    request = requests.track(annotation, old.repair_request, fleet)
+
+    if running := old.running_repair:
+        move = steps.advance(running, fleet, now)
+        repairs[-1], marks = move.repair, move.marks
+        if move.falls_back:
+            repairs += _fallback(move.repair, fleet, repair_id, now)
+        if request and request.repair == running.id:
+            # What failed on one pod is not tried on the others.
+            pods = [] if repairs[-1].state == "Failed" else request.pods
+            request = request.model_copy(update={"pods": pods, "repair": repairs[-1].id})
+
+    if not repairs or repairs[-1].state != "Running":
+        found = _next(fleet, repairs, request, now)
+        if isinstance(found, Start):
+            repairs.append(_intent(found, fleet.reports[found.pod.uid].boot or "", repair_id, now))
+            marks = True
+            if request and found.cause == REQUESTED:
+                pods = [name for name in request.pods if name != found.pod.name]
+                request = request.model_copy(update={"pods": pods, "repair": repair_id})
+        elif found:
+            claim = Claim("False", found.reason, found.message)
+    if repairs and (last := repairs[-1]).state == "Running":
+        claim = Claim("True", last.action.value, f"{describe(last)}. {_DOING[last.step]}")
+
+    kept = [each for each in repairs[:-KEPT_REPAIRS] if choice.counts(each, now)] + repairs[-KEPT_REPAIRS:]
+    return Decision(kept, request, claim, _annotations(kept, fleet, marks=marks))

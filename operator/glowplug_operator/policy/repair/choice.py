@@ -1,0 +1,136 @@
+"""Chooses which drifting pod gets which repair, and when to stop trying."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from glowplug_operator.api.conditions import timestamp
+from glowplug_operator.api.types import REQUESTED, Action, Repair, Step
+from glowplug_operator.policy.drift import Verdict, blind_spot
+from glowplug_operator.policy.drift.verdicts import CACHE_VERDICTS
+from glowplug_operator.policy.facts import Pod
+from glowplug_operator.policy.repair import guards
+from glowplug_operator.policy.repair.fleet import Fleet, Hold, Start
+
+# How long a repair counts against the caps.
+MEMORY = timedelta(hours=24)
+# For the whole resource. It also bounds the status, which must hold every repair that counts.
+MAX_REPAIRS = 30
+# The reasons with which the operator has given up.
+EXHAUSTED = ("AttemptsExhausted", "WarmupMissesTraffic")
+
+
+_MISSES_TRAFFIC = (
+    "The warm-up does not cover the traffic, so another fresh pod would drift too. "
+    "Add such requests to spec.warmup.requests, or follow the cure in the Drifting condition."
+)
+
+
+def helps(action: Action, verdict: Verdict) -> bool:
+    return action is not Action.REWARM or verdict in CACHE_VERDICTS
+
+
+def counts(repair: Repair, now: datetime) -> bool:
+    return repair.cause != REQUESTED and now - repair.changed_at < MEMORY
+
+
+def _ladder(pod: Pod, fleet: Fleet, recent: Sequence[Repair]) -> list[Action]:
+    """The allowed repairs that can help, gentlest first. One that failed gives way to a stronger one."""
+    if fleet.spec.drift.action == "Report":
+        return []
+    allowed = list(Action)[: list(Action).index(Action(fleet.spec.drift.action)) + 1]
+    helpful = [action for action in allowed if helps(action, fleet.suspicions[pod.uid].finding.verdict)]
+    failed = {repair.action for repair in recent if repair.pod_uid == pod.uid and repair.state == "Failed"}
+    return [action for action in helpful if action not in failed or action is helpful[-1]]
+
+
+def _renewals(pod: Pod, recent: Sequence[Repair]) -> list[Repair]:
+    """The repairs that gave this pod a fresh engine."""
+    return [
+        repair
+        for repair in recent
+        if repair.action is not Action.REWARM
+        and repair.step is Step.CHECKING
+        and (repair.replacement or repair.pod) == pod.name
+    ]
+
+
+def _widespread(fleet: Fleet, recent: Sequence[Repair]) -> Hold | None:
+    def is_most(count: int) -> bool:
+        return count > max(1, len(fleet.pods) / 2)
+
+    needy = [
+        fleet.suspicions[pod.uid]
+        for pod in fleet.pods
+        if pod.uid in fleet.suspicions and Action.REWARM not in _ladder(pod, fleet, recent)
+    ]
+    if is_most(count := sum(suspicion.confirmed for suspicion in needy)):
+        message = f"{count} of {len(fleet.pods)} pods would need a restart. {_MISSES_TRAFFIC}"
+        return Hold("WarmupMissesTraffic", message)
+    # Pods that meet the same traffic pass forSeconds a scrape or two apart.
+    if is_most(len(needy)):
+        return Hold("OthersSuspected", "Most pods show signs of drift, and their verdicts are awaited.")
+    return None
+
+
+def _futility(pod: Pod, first: Action, fleet: Fleet, recent: Sequence[Repair]) -> Hold | None:
+    verdict = fleet.suspicions[pod.uid].finding.verdict
+    if any(first is not Action.REWARM or repair.cause == verdict for repair in _renewals(pod, recent)):
+        return Hold("WarmupMissesTraffic", f"It drifts again after a fresh start. {_MISSES_TRAFFIC}")
+    if first is not Action.REWARM:
+        if any(
+            other.uid in fleet.suspicions
+            and fleet.suspicions[other.uid].confirmed
+            and any(repair.cause == fleet.suspicions[other.uid].finding.verdict for repair in renewals)
+            for other in fleet.pods
+            if (renewals := _renewals(other, recent))
+        ):
+            return Hold("WarmupMissesTraffic", f"A fresh pod drifts again. {_MISSES_TRAFFIC}")
+        if hold := _widespread(fleet, recent):
+            return hold
+    cure = "See status.repairs, and follow the cure in the Drifting condition."
+    attempts = sum(repair.pod_uid == pod.uid and not repair.fallback for repair in recent)
+    if attempts >= fleet.spec.drift.max_attempts:
+        return Hold(
+            "AttemptsExhausted", f"It has used up drift.maxAttempts ({attempts}) for 24 hours. {cure}"
+        )
+    if len(recent) >= MAX_REPAIRS:
+        return Hold("AttemptsExhausted", f"The resource has had {len(recent)} repairs in 24 hours. {cure}")
+    return None
+
+
+def _for_pod(pod: Pod, fleet: Fleet, repairs: Sequence[Repair], now: datetime) -> Start | Hold:
+    policy, verdict = fleet.spec.drift, fleet.suspicions[pod.uid].finding.verdict
+    recent = [repair for repair in repairs if counts(repair, now)]
+    if not (ladder := _ladder(pod, fleet, recent)):
+        needed = next(action for action in Action if helps(action, verdict))
+        return Hold("NotAllowed", f"It needs a {needed}, and spec.drift.action is {policy.action}.")
+    if hold := _futility(pod, ladder[0], fleet, recent):
+        return hold
+    if repairs and now < (end := repairs[-1].changed_at + timedelta(seconds=policy.cooldown_seconds)):
+        return Hold("CoolingDown", f"The next repair may start at {timestamp(end)}.")
+
+    hold = guards.objection(ladder[0], pod, fleet)
+    if hold is None:
+        return Start(ladder[0], pod, verdict)
+    # Replace takes no pod out of the Service, so it can do what a Restart may not.
+    if ladder == [Action.RESTART, Action.REPLACE] and guards.objection(Action.REPLACE, pod, fleet) is None:
+        return Start(Action.REPLACE, pod, verdict)
+    return hold
+
+
+def choose(fleet: Fleet, repairs: Sequence[Repair], now: datetime) -> Start | Hold | None:
+    """None if no pod drifts."""
+    drifting = [
+        (list(Verdict).index(suspicion.finding.verdict), suspicion.since, pod)
+        for pod in fleet.pods
+        if (suspicion := fleet.suspicions.get(pod.uid))
+        and suspicion.confirmed
+        and blind_spot(pod, fleet.reports.get(pod.uid)) is None
+    ]
+    holds = []
+    for *_, pod in sorted(drifting, key=lambda item: item[:2]):
+        found = _for_pod(pod, fleet, repairs, now)
+        if isinstance(found, Start):
+            return found
+        holds.append(Hold(found.reason, f"Pod {pod.name} is not repaired. {found.message}"))
+    return max(holds, key=lambda hold: hold.reason in EXHAUSTED, default=None)

@@ -1,0 +1,79 @@
+"""What keeps a repair from harming the service. They hold for a repair that a user asks for, too."""
+
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Action
+from glowplug_operator.policy.facts import Pod
+from glowplug_operator.policy.repair.fleet import DryRunNeededError, Fleet, Hold
+
+_ROLLING_OUT = Hold("RolloutInProgress", "A rollout is replacing the pods.")
+
+
+def standstill(fleet: Fleet) -> Hold | None:
+    if fleet.spec.paused:
+        return Hold("Paused", "spec.paused is true.")
+    if not fleet.is_applied:
+        return Hold("SpecNotApplied", "The spec is not applied: see the Ready condition.")
+    return None
+
+
+def overtaken(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
+    """Why an order that the agent has not taken yet must be withdrawn. Silence is no reason."""
+    if hold := standstill(fleet):
+        return hold
+    if fleet.progress.is_rolling_out:
+        return _ROLLING_OUT
+    others = sum(
+        other.ready and other.uid != pod.uid and getattr(fleet.reports.get(other.uid), "ready", True)
+        for other in fleet.pods
+    )
+    return _too_few(others, fleet) if action is Action.RESTART else None
+
+
+def budget_objection(pod: Pod, fleet: Fleet) -> Hold | None:
+    """The API server knows every budget that covers the pod, and the evictions that are under way."""
+    if fleet.eviction is None:
+        raise DryRunNeededError(pod)
+    if fleet.eviction:
+        return Hold("DisruptionBudget", f"The pod could not be evicted now: {fleet.eviction}")
+    return None
+
+
+def _too_few(others: int, fleet: Fleet) -> Hold | None:
+    allowed = fleet.spec.disruption_budget.max_unavailable
+    if not others:
+        return Hold(
+            "LastReadyPod", "It is the last Ready pod. Add a replica, or use Replace and a spare GPU."
+        )
+    if fleet.spec.replicas - others > allowed:
+        return Hold(
+            "DisruptionBudget",
+            f"Other pods are not serving, and disruptionBudget.maxUnavailable is {allowed}.",
+        )
+    return None
+
+
+def objection(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
+    if hold := standstill(fleet):
+        return hold
+    if fleet.progress.is_rolling_out:
+        return _ROLLING_OUT
+    if len(fleet.pods) > fleet.spec.replicas or (action is not Action.REWARM and fleet.progress.leaving):
+        return Hold("PodsLeaving", "Pods are being removed.")
+    if not pod.takes_orders:
+        cure = f"To renew the pods, annotate the resource with {names.RENDER_ANNOTATION}."
+        return Hold("AgentTooOld", f"Its agent is from a release that had no repairs. {cure}")
+    if pod not in fleet.serving or not fleet.reports[pod.uid].boot:
+        return Hold("PodNotReady", "It is not Ready, or its agent does not answer.")
+    if any(report.order and report.order.state == "Running" for report in fleet.reports.values()):
+        return Hold("AgentBusy", "An agent is still carrying out an earlier order.")
+    if action is Action.RESTART and (
+        hold := _too_few(len(fleet.serving) - 1, fleet) or budget_objection(pod, fleet)
+    ):
+        return hold
+    # A ReplicaSet that shrinks takes an unready pod before the one that is marked.
+    if action is Action.REPLACE and len(fleet.serving) < fleet.spec.replicas:
+        return Hold("DisruptionBudget", "Other pods are not serving.")
+    # This comes last, so that a lost scrape does not change the reason of a repair that is held anyway.
+    if pod.uid in fleet.silent or (action is not Action.REWARM and fleet.silent):
+        return Hold("PodNotReady", "An agent did not answer the last scrape.")
+    return None

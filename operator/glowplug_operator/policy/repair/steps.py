@@ -1,0 +1,178 @@
+"""Takes a running repair one step further.
+
+Each begins by annotating the pod (Ordering) and ends by Checking. For Rewarm and Restart the annotation is an
+order to the agent (Working). For Replace it marks the pod as the first to go, and the Deployment gets one
+replica more (Surging) and then one less (Retiring). No pod leaves its ReplicaSet, so none can be left behind.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from glowplug_agent.api.status import Order
+from glowplug_operator.api import names
+from glowplug_operator.api.conditions import bounded
+from glowplug_operator.api.types import REQUESTED, Action, Repair, Result, Step
+from glowplug_operator.manifests.deployment import PLACEMENT_SECONDS
+from glowplug_operator.manifests.pod import start_budget_seconds
+from glowplug_operator.policy.diagnosis import diagnose
+from glowplug_operator.policy.drift import blind_spot
+from glowplug_operator.policy.facts import Pod
+from glowplug_operator.policy.repair import guards
+from glowplug_operator.policy.repair.choice import helps
+from glowplug_operator.policy.repair.fleet import Fleet
+
+# For a guard that objects between the intent and the order.
+ORDER_SECONDS = 60
+# A kubelet that misses a change of annotations catches up within its sync period of a minute or so.
+RECEIPT_SECONDS = 180
+MAX_WATCH_SECONDS = 300
+# For a repaired pod to be Ready and judged.
+VERDICT_SECONDS = 120
+LOWEST_COST = str(-(2**31) + 1)
+
+
+@dataclass(frozen=True)
+class Move:
+    repair: Repair
+    # True if the pod is to get its `mark` now.
+    marks: bool = False
+    # True if a Replace has found no room.
+    falls_back: bool = False
+
+
+def mark(repair: Repair) -> tuple[str, str]:
+    """The annotation that the pod carries while the repair runs."""
+    if repair.action is Action.REPLACE:
+        return names.DELETION_COST_ANNOTATION, LOWEST_COST
+    order = Order.model_validate({"id": repair.id, "boot": repair.boot, "action": repair.action.value})
+    return names.ORDER_ANNOTATION, order.model_dump_json()
+
+
+def is_marked(pod: Pod, repair: Repair) -> bool:
+    return (pod.deletion_cost if repair.action is Action.REPLACE else pod.order) == mark(repair)[1]
+
+
+class _Turn:
+    def __init__(self, repair: Repair, fleet: Fleet, now: datetime) -> None:
+        self.repair, self.fleet, self.now = repair, fleet, now
+        self.elapsed = (now - max(repair.changed_at, fleet.watched_since)).total_seconds()
+        self.start_seconds = PLACEMENT_SECONDS + start_budget_seconds(fleet.spec)
+
+    def stay(self, *, marks: bool = False) -> Move:
+        return Move(self.repair, marks=marks)
+
+    def go(self, step: Step, **changes: str) -> Move:
+        return Move(self.repair.model_copy(update={"step": step, "changed_at": self.now, **changes}))
+
+    def end(self, state: Result, message: str = "", *, falls_back: bool = False) -> Move:
+        changes = {"state": state, "message": bounded(message), "changed_at": self.now}
+        return Move(self.repair.model_copy(update=changes), falls_back=falls_back)
+
+    def withdrawn(self, pod: Pod) -> Move | None:
+        """The guards hold until the agent takes the order, however slow it is."""
+        report = self.fleet.reports.get(pod.uid)
+        if not pod.ready or (report and report.order and report.order.id == self.repair.id):
+            return None
+        hold = guards.overtaken(self.repair.action, pod, self.fleet)
+        return self.end("Cancelled", hold.message) if hold else None
+
+    def ordering(self, pod: Pod) -> Move:
+        report = self.fleet.fresh_report(pod)
+        if is_marked(pod, self.repair) or (report and report.order and report.order.id == self.repair.id):
+            if self.repair.action is Action.REPLACE:
+                return self.go(Step.SURGING)
+            return self.withdrawn(pod) or self.go(Step.WORKING)
+        if report and report.boot != self.repair.boot:
+            return self.end("Cancelled", "The engine restarted by itself.")
+        # The intent may be old, if the operator was away.
+        if (hold := guards.objection(self.repair.action, pod, self.fleet)) is None:
+            return self.stay(marks=True)
+        # A pod may take its whole drain to leave.
+        is_final = self.elapsed >= ORDER_SECONDS and hold.reason != "PodsLeaving"
+        return self.end("Cancelled", hold.message) if is_final else self.stay()
+
+    def working(self, pod: Pod) -> Move:
+        report = self.fleet.fresh_report(pod)
+        receipt = report.order if report and report.order and report.order.id == self.repair.id else None
+        if receipt and receipt.state == "Succeeded":
+            return self.go(Step.CHECKING)
+        if receipt and receipt.state == "Failed":
+            return self.end("Failed", receipt.message)
+        if move := self.withdrawn(pod):
+            return move
+        if report and not receipt and self.elapsed >= RECEIPT_SECONDS:
+            return self.end("Failed", f"The agent did not take the order in {RECEIPT_SECONDS} s.")
+        limit = self.fleet.spec.warmup.timeout_seconds + RECEIPT_SECONDS
+        if self.repair.action is Action.RESTART:
+            limit = self.fleet.spec.lifecycle.drain_seconds + self.start_seconds
+        return self.end("Failed", f"It did not end in {limit} s.") if self.elapsed >= limit else self.stay()
+
+    def surging(self, pod: Pod) -> Move:
+        fleet, progress = self.fleet, self.fleet.progress
+        if guards.standstill(fleet):
+            return self.stay()
+        if progress.is_rolling_out or not fleet.spec.replicas:
+            return self.end("Cancelled", "A rollout or a scale to zero removes the pod anyway.")
+        wait = fleet.spec.rollout.surge_wait_seconds
+        if progress.has_waited_in_vain(fleet.spec.rollout, self.now):
+            return self.end("Failed", f"There was no room for one more pod in {wait} s.", falls_back=True)
+        if progress.rollout.refusal is not None and not progress.is_over_quota:
+            return self.end("Failed", f"A pod cannot be created: {progress.rollout.refusal}")
+        others = [other for other in fleet.pods if other.uid != pod.uid]
+        if len(others) < fleet.spec.replicas or not is_marked(pod, self.repair):
+            return self.stay(marks=not is_marked(pod, self.repair))
+
+        # The waits are counted from the new pod's times, since the operator may have been away before.
+        new = max(others, key=lambda other: other.created)
+        if sum(other.uid != pod.uid for other in fleet.serving) >= fleet.spec.replicas:
+            if (hold := guards.budget_objection(pod, fleet)) is None:
+                return self.go(Step.RETIRING, replacement=new.name)
+            is_final = (self.now - new.ready_changed).total_seconds() >= max(wait, ORDER_SECONDS)
+            return self.end("Failed", hold.message) if is_final else self.stay()
+        if new.placed and not new.ready and (trouble := diagnose(new, fleet.reports.get(new.uid))).stalled:
+            return self.end("Failed", trouble.message)
+        if (self.now - new.created).total_seconds() >= (limit := wait + self.start_seconds):
+            return self.end("Failed", f"The other pods were not all serving after {limit} s.")
+        return self.stay()
+
+    def retiring(self, _: Pod) -> Move:
+        if guards.standstill(self.fleet) or len(self.fleet.pods) > self.fleet.spec.replicas:
+            return self.stay()
+        return self.end("Failed", "Kubernetes removed another pod, which had turned unready, in its place.")
+
+    def checking(self, pod: Pod) -> Move:
+        fleet, is_requested = self.fleet, self.repair.cause == REQUESTED
+        watch = 0 if is_requested else min(fleet.spec.drift.for_seconds, MAX_WATCH_SECONDS)
+        suspicion = fleet.suspicions.get(pod.uid)
+        if pod not in fleet.serving:
+            why = f"Pod {pod.name} is not Ready."
+        elif not is_requested and (spot := blind_spot(pod, fleet.fresh_report(pod))):
+            why = spot.message
+        elif suspicion and helps(self.repair.action, suspicion.finding.verdict):
+            why = f"It drifts again. {suspicion.finding.message}"
+            if suspicion.confirmed:
+                return self.end("Failed", why)
+        else:
+            return self.end("Succeeded") if self.elapsed >= watch else self.stay()
+        return self.end("Failed", why) if self.elapsed >= watch + VERDICT_SECONDS else self.stay()
+
+
+def advance(repair: Repair, fleet: Fleet, now: datetime) -> Move:
+    turn = _Turn(repair, fleet, now)
+    if repair.step is Step.CHECKING and repair.replacement:
+        pod = next((pod for pod in fleet.pods if pod.name == repair.replacement), None)
+    else:
+        pod = next((pod for pod in fleet.pods if pod.uid == repair.pod_uid), None)
+    if pod is None:
+        return (
+            turn.go(Step.CHECKING)
+            if repair.step is Step.RETIRING
+            else turn.end("Cancelled", "The pod is gone.")
+        )
+    return {
+        Step.ORDERING: turn.ordering,
+        Step.WORKING: turn.working,
+        Step.SURGING: turn.surging,
+        Step.RETIRING: turn.retiring,
+        Step.CHECKING: turn.checking,
+    }[repair.step](pod)

@@ -1,0 +1,1 @@
+"""What the agent shares with the operator and the command line."""

@@ -1,0 +1,243 @@
+"""The document at `/status`. Within one `version`, fields are only ever added."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+# Workers report once a second.
+STALE_SECONDS = 10.0
+# The span of `Growth.recent_bytes`, and the shortest of `Growth.lasting_bytes`.
+LASTING_SECONDS = 600
+
+# Off is by the user's choice, or on a device that has no CUDA graphs.
+Graphs = Literal["Captured", "Off", "Missing"]
+
+
+class Model(BaseModel):
+    """Unknown fields are ignored, so that an older reader understands a newer agent."""
+
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
+
+
+class Allocator(Model):
+    """torch's CUDA caching allocator. The counts only rise during one boot."""
+
+    reserved_bytes: int
+    allocated_bytes: int
+    # The highest `allocated_bytes` since the arena was laid.
+    allocated_peak_bytes: int
+    device_allocs: int
+    device_frees: int
+    # Segments that the large pool has ever taken from the device.
+    large_segments: int
+    retries: int
+    ooms: int
+    device_used_bytes: int
+    device_total_bytes: int
+    # The worker's own part of `device_used_bytes`. None if the driver does not tell.
+    process_used_bytes: int | None = None
+
+
+class Host(Model):
+    """The engine's container, all its processes together."""
+
+    # Without the page cache, which the kernel can take back.
+    used_bytes: int
+    limit_bytes: int | None = None
+
+
+class Sample(Model):
+    host_rss_bytes: int
+    # None where the control group cannot be read.
+    host: Host | None = None
+    # None on a device that has no CUDA allocator.
+    allocator: Allocator | None = None
+
+
+class Growth(Model):
+    """How the floor of one kind of memory moves. The floor is the least of the last 30 s.
+
+    A rise counts only as far as none of it has been given back since.
+    """
+
+    floor_bytes: int = 0
+    # Since the boot's first baseline, and in the last ten minutes.
+    risen_bytes: int = 0
+    recent_bytes: int = 0
+    # The largest even rise up to now: four times what the floor rose in the weakest quarter of a span.
+    # One jump gives 0, and so does growth that has levelled off.
+    steady_bytes: int = 0
+    # The same, of the spans of ten minutes or more.
+    lasting_bytes: int = 0
+    # The pace of `steady_bytes`, or of `recent_bytes` if that is faster. 0 with no steady rise.
+    bytes_per_second: float = 0
+
+
+class Trend(Model):
+    """What only one-second samples can show. It holds no threshold. What cannot be measured is None."""
+
+    # How long the worker has been watched. It starts again with the agent.
+    seconds: float = 0
+    # How much of a rise in reserved memory since the baseline is explained by tensors.
+    needed_bytes: int | None = None
+    # torch's allocated bytes.
+    live: Growth | None = None
+    # The worker's own GPU memory, less torch's reserved bytes.
+    outside: Growth | None = None
+    # The container's `Host.used_bytes`.
+    host: Growth | None = None
+    # None if there is no limit, or no steady rise.
+    host_seconds_to_limit: float | None = None
+
+
+class Phase(StrEnum):
+    STARTING = "Starting"
+    WARMING = "Warming"
+    WARM = "Warm"
+    ASLEEP = "Asleep"
+    DRAINING = "Draining"
+    FAILED = "Failed"
+    # Measured and never warmed: by the user's choice, or since the pod has no API server.
+    OBSERVING = "Observing"
+
+
+class Outcome(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    PASSED = "Passed"
+    SKIPPED = "Skipped"
+    WARNING = "Warning"
+    FAILED = "Failed"
+
+
+class StepReport(Model):
+    name: str
+    outcome: Outcome = Outcome.PENDING
+    seconds: float = 0
+    requests: int = 0
+    tokens: int = 0
+    compiles: int = 0
+    detail: str = ""
+
+
+class WarmupReport(Model):
+    seconds: float = 0
+    steps: list[StepReport] = Field(default_factory=list)
+
+
+class Arena(Model):
+    size_bytes: int
+    # The most that a step was seen to need.
+    peak_bytes: int
+    # Why the arena is not sound, with the cure. Empty if it is.
+    problem: str = ""
+
+
+class MemorySplit(Model):
+    """Where the device's memory is. The parts add up to its total, and none is negative."""
+
+    weights_bytes: int
+    kv_cache_bytes: int
+    graphs_bytes: int
+    other_tensors_bytes: int
+    # Free blocks in torch's cache, the arena among them.
+    cached_bytes: int
+    # The CUDA context, libraries and other processes.
+    outside_torch_bytes: int
+    free_bytes: int
+
+
+class Stage(Model):
+    """A part of the engine's start: `imports`, `weights`, `profile`, `capture` or `server`."""
+
+    name: str
+    seconds: float
+
+
+class Order(Model):
+    """A repair that is asked of the agent. It is carried out once, and only on the boot that it names."""
+
+    id: str = Field(max_length=128)
+    boot: str
+    action: Literal["Rewarm", "Restart"]
+
+
+class Receipt(Order):
+    """A Restart is Running from the start of the drain until the next boot is Ready, or has failed."""
+
+    state: Literal["Running", "Succeeded", "Failed"]
+    message: str = ""
+
+
+class LateCompile(Model):
+    name: str
+    seconds: float
+
+
+class Point(Model):
+    age_seconds: float
+    reserved_bytes: int
+
+
+class Worker(Model):
+    engine: int
+    rank: int
+    device: str
+    age_seconds: float = 0
+    graphs: Graphs = "Off"
+    largest_batch: int = 0
+    sample: Sample | None = None
+    # Taken when the pod became Ready. None unless it is Ready.
+    baseline: Sample | None = None
+    # The first of this boot, which no repair replaces.
+    first_baseline: Sample | None = None
+    trend: Trend | None = None
+    # Only at /status?history=1: the most reserved in each 10 s of the last 30 minutes, oldest first.
+    history: list[Point] = Field(default_factory=list)
+    arena: Arena | None = None
+    memory: MemorySplit | None = None
+    # The most that torch may reserve: under vLLM's cap, and within what the device has left.
+    limit_bytes: int | None = None
+    # How many kernels were compiled since the pod first became Ready, and the latest of them.
+    late_compile_count: int = 0
+    late_compiles: list[LateCompile] = Field(default_factory=list)
+
+
+class EngineSummary(Model):
+    version: str
+    models: list[str]
+    tasks: list[str]
+    max_model_len: int
+    max_num_seqs: int | None = None
+    port: int | None = None
+    # False if the warm-up had to go by requests alone.
+    plugin: bool
+
+
+class Status(Model):
+    version: int = 1
+    agent_version: str
+    pod_uid: str | None = None
+    phase: Phase
+    # What /readyz answers. It is true in the phase Failed under `onFailure: Serve`.
+    ready: bool
+    # One or two sentences for a person: the running step, or the failure and its cure.
+    message: str
+    # Changes whenever the engine restarts.
+    boot: str | None = None
+    # What a Ready pod's warm-up could not do or prove.
+    warnings: list[str] = Field(default_factory=list)
+    plugin_errors: list[str] = Field(default_factory=list)
+    engine: EngineSummary | None = None
+    startup: list[Stage] = Field(default_factory=list)
+    warmup: WarmupReport | None = None
+    # When this boot's latest warm-up ended, in Unix time. Its requests are in vLLM's own metrics.
+    warmed_at: float | None = None
+    # The latest order, and how many have ended, as "Rewarm/Succeeded" and the like.
+    order: Receipt | None = None
+    orders_ended: dict[str, int] = Field(default_factory=dict)
+    # How often this pod's engine was restarted because it hung.
+    hangs: int = 0
+    workers: list[Worker] = Field(default_factory=list)

@@ -1,0 +1,102 @@
+"""Tells whether an engine is running, which boot of it that is, and where it listens."""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import time
+import uuid
+from dataclasses import dataclass
+
+from glowplug_agent.engine.http import Address, Client, RequestError
+from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.engine.plugin_reports import Settings
+
+# Several times the plugin's wait between two tries to connect.
+GRACE_SECONDS = 3.0
+POLL_SECONDS = 1.0
+_STARTED = re.compile(r"^process_start_time_seconds (\S+)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Boot:
+    id: str
+    address: Address
+    # None if the plugin did not load in the API server.
+    settings: Settings | None = None
+
+    @property
+    def headless(self) -> bool:
+        """Its API server is in another pod."""
+        return not self.address.url
+
+
+def address_of(settings: Settings) -> Address:
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    host = f"[{host}]" if ":" in host else host
+    scheme = "https" if settings.tls else "http"
+    return Address(f"{scheme}://{host}:{settings.port}", settings.api_key.get_secret_value())
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+
+
+class Boots:
+    def __init__(self, members: EngineProcesses, fallback: Address | None) -> None:
+        self._members = members
+        self._fallback = fallback
+        self._without_plugin: Boot | None = None
+        self._first_seen = ("", 0.0)
+
+    def current(self) -> Boot | None:
+        servers = self._members.servers
+        if not servers:
+            workers = self._members.workers
+            if workers and all(worker.headless for worker in workers):
+                return Boot(_digest(*sorted(worker.id for worker in workers)), Address(""))
+            return self._without_plugin
+        settings = servers[0].settings
+        boot = Boot(_digest(*sorted(server.id for server in servers)), address_of(settings), settings)
+        if self._first_seen[0] != boot.id:
+            self._first_seen = (boot.id, time.monotonic())
+        if len(servers) < settings.servers:
+            return None
+        # Workers on other nodes never connect, nor do those of a vLLM that lacks their hook.
+        expected = settings.servers + settings.engines * (1 + settings.ranks)
+        waited = time.monotonic() - self._first_seen[1] > GRACE_SECONDS
+        return boot if len(self._members) >= expected or waited else None
+
+    async def watch_without_plugin(self) -> None:
+        """Finds an engine that answers although no API server has reported."""
+        if self._fallback is None:
+            return
+        async with contextlib.aclosing(Client(self._fallback)) as client:
+            healthy_since = None
+            while True:
+                # A slow answer is a busy engine, and changes nothing.
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(5):
+                        if self._members.servers or not await _answers(client, "/health"):
+                            self._without_plugin = healthy_since = None
+                        elif healthy_since is None:
+                            healthy_since = time.monotonic()
+                        elif not self._without_plugin and time.monotonic() - healthy_since > GRACE_SECONDS:
+                            self._without_plugin = Boot(await _boot_id(client), self._fallback)
+                await asyncio.sleep(POLL_SECONDS)
+
+
+async def _answers(client: Client, path: str) -> bool:
+    try:
+        await client.get(path)
+    except RequestError:
+        return False
+    return True
+
+
+async def _boot_id(client: Client) -> str:
+    """With no start time in the engine's metrics, a restarted agent has to warm it again."""
+    with contextlib.suppress(RequestError):
+        if started := _STARTED.search(await client.get("/metrics")):
+            return _digest(started[1])
+    return _digest(uuid.uuid4().hex)

@@ -1,0 +1,170 @@
+"""HTTP to an engine: the pod's own, or the one that `glowplug check` is given."""
+
+import asyncio
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import aiohttp
+
+from glowplug_plugin.channel import OWN_ID
+
+T = TypeVar("T")
+
+# vLLM's answers to a request that this model or these flags do not offer.
+REFUSALS = {400, 404, 405, 422, 501}
+# vLLM's queue is full, which requests from outside can cause.
+BUSY = {429, 503}
+BUSY_PAUSES = (0.1, 0.2, 0.5, 1, 2, 4, 8)
+_STREAM_CODE = re.compile(rb'"code": ?(\d{3})')
+_USAGE = re.compile(rb'"(completion_tokens|output_tokens|total_tokens)": ?(\d+)')
+_STREAM_ERROR = re.compile(rb'data: ?(\{"error".*)')
+_OVERLAP = 64
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    api_key: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    body: Mapping[str, Any]
+    # Where a user's request came from. Ours have no origin, and are kept out of the prefix cache.
+    origin: str = ""
+
+    @property
+    def generates(self) -> bool:
+        return "max_tokens" in self.body or "max_output_tokens" in self.body
+
+
+class RequestError(Exception):
+    def __init__(self, message: str, status: int | None = None, cause: Exception | None = None) -> None:
+        super().__init__(message)
+        self.status, self.cause = status, cause
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.status in REFUSALS
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Tries again while the engine is busy."""
+    for pause in BUSY_PAUSES:
+        try:
+            return await attempt()
+        except RequestError as error:
+            if error.status not in BUSY:
+                raise
+        await asyncio.sleep(pause)
+    return await attempt()
+
+
+def _in_pod_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # The certificate names the Service, not this address, and the traffic never leaves the pod.
+        # A new connection for each request is what spreads them over several API servers.
+        connector=aiohttp.TCPConnector(ssl=False, force_close=True, limit=0),
+        timeout=aiohttp.ClientTimeout(total=None),
+    )
+
+
+class Client:
+    def __init__(self, address: Address, session: aiohttp.ClientSession | None = None) -> None:
+        """Without a `session` no certificate is checked, so an address outside the pod needs one."""
+        self._address = address
+        self._session = session or _in_pod_session()
+        if address.api_key:
+            self._session.headers["Authorization"] = f"Bearer {address.api_key}"
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def get(self, path: str) -> str:
+        async with self._open("GET", path, path) as response:
+            return await response.text()
+
+    async def send(self, request: Request, engine: int | None = None) -> int:
+        """Returns the tokens that the answer generated or, from a pooling model, took in."""
+        async with self._post(request, engine) as response:
+            usage: dict[bytes, bytes] = {}
+            window = b""
+            # An answer with logprobs can run to megabytes, so it is scanned and not kept.
+            async for chunk in response.content.iter_any():
+                window = window[-_OVERLAP:] + chunk
+                self._check_stream(request, window)
+                usage.update(_USAGE.findall(window))
+        made = usage.get(b"completion_tokens") or usage.get(b"output_tokens")
+        tokens = int(made or 0) if request.generates else int(made or 0) or int(usage.get(b"total_tokens", 0))
+        # A user's request may be for a route that counts none, such as /tokenize.
+        if not tokens and not request.origin:
+            raise RequestError(f"{request.path} answered without a single token", 200)
+        return tokens
+
+    @contextlib.asynccontextmanager
+    async def holding(self, request: Request, engine: int | None = None) -> AsyncIterator[None]:
+        """Keeps a streamed request running, from its first token to the end of the block."""
+        async with self._post(request, engine) as response:
+            self._check_stream(request, await response.content.readany())
+            drain = asyncio.create_task(_discard(response))
+            try:
+                yield
+            finally:
+                drain.cancel()
+                response.close()
+
+    def _check_stream(self, request: Request, data: bytes) -> None:
+        if error := _STREAM_ERROR.search(data):
+            # vLLM checks a streamed request's options only after it has sent the 200.
+            code = _STREAM_CODE.search(error[1])
+            reason = f"{request.origin or request.path}: {self._reason(error[1])}"
+            raise RequestError(reason, int(code[1]) if code else 500)
+
+    def _post(
+        self, request: Request, engine: int | None
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        body = dict(request.body)
+        headers = {} if engine is None else {"X-data-parallel-rank": str(engine)}
+        if not request.origin:
+            body["cache_salt"] = secrets.token_hex(8)
+            headers["X-Request-Id"] = OWN_ID + secrets.token_hex(8)
+        name = f"{request.origin} ({request.path})" if request.origin else request.path
+        return self._open("POST", request.path, name, json=body, headers=headers)
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self, method: str, path: str, name: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = self._address.url + path
+        try:
+            async with self._session.request(method, url, allow_redirects=False, **options) as response:
+                if response.status >= 300:
+                    reason = self._reason(await response.content.read(1 << 16))
+                    raise RequestError(f"{name} answered {response.status}: {reason}", response.status)
+                yield response
+        except aiohttp.ClientError as error:
+            raise RequestError(f"{name} got no answer ({type(error).__name__})", cause=error) from None
+
+    def _reason(self, body: bytes) -> str:
+        reason: Any = body.decode(errors="replace")
+        with contextlib.suppress(ValueError):
+            reason = json.loads(reason)
+        for key in ("error", "message", "detail"):
+            if isinstance(reason, dict):
+                reason = reason.get(key, reason)
+        text = str(reason)
+        if self._address.api_key:
+            text = text.replace(self._address.api_key, "***")
+        return " ".join(text.split())[:240].rstrip(".")
+
+
+async def _discard(response: aiohttp.ClientResponse) -> None:
+    with contextlib.suppress(aiohttp.ClientError):
+        while await response.content.readany():
+            pass

@@ -1,0 +1,123 @@
+"""What the plugin's members report. The agent installs the plugin, so the two always match."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, SecretStr, TypeAdapter
+
+from glowplug_agent.api.status import Graphs, MemorySplit, Sample
+
+
+class Limits(BaseModel):
+    """The defaults are for an engine with no plugin: small enough to harm none."""
+
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    max_queued_requests: int | None = None
+    max_queued_tokens: int | None = None
+    hidden_size: int = 0
+    max_logprobs: int = 20
+    vocab_size: int = 8000
+    resident_adapters: int = 1
+    pipeline_stages: int = 1
+    speculative: bool = False
+    images: bool = False
+
+
+class Settings(BaseModel):
+    version: str
+    host: str
+    port: int
+    tls: bool
+    refused_flag: str
+    api_key: SecretStr
+    tasks: list[str]
+    tools: bool
+    tokenizer: bool
+    # How many API servers, engine cores, and workers for each core this pod has.
+    servers: int
+    engines: int
+    ranks: int
+    # Workers for each core, those on other nodes included.
+    world_size: int
+    token_id_requests: bool
+    limits: Limits
+
+
+class Envelope(BaseModel):
+    """All that is left of a report whose making failed."""
+
+    id: str
+    answered: int
+    errors: list[str]
+
+
+class ServerReport(Envelope):
+    role: Literal["server"]
+    settings: Settings
+    requests: int
+    # When each stage of the start ended, and `process`, when the first began.
+    times: dict[str, float] = {}
+    # Users' requests that are being answered, and that ever came.
+    open: int = 0
+    begun: int = 0
+    # Since its event loop last ran.
+    stuck_seconds: float = 0
+
+
+class CoreReport(Envelope):
+    role: Literal["core"]
+    asleep: bool
+    pauses: int
+
+
+class Compile(BaseModel):
+    number: int
+    name: str
+    seconds: float
+
+
+class ArenaReport(BaseModel):
+    size_bytes: int
+    peak_bytes: int
+    wanted_bytes: int
+    pinned: bool = False
+    setting: str = ""
+
+
+class WorkerReport(Envelope):
+    role: Literal["worker"]
+    engine: int
+    rank: int
+    device: str
+    graphs: Graphs
+    token_id_kernels: bool
+    engine_peak_bytes: int
+    limits: Limits
+    largest_batch: int
+    batch_since_mark: int
+    flushes: int
+    compiles: int
+    recent_compiles: list[Compile]
+    arenas: int
+    arena: ArenaReport | None
+    crash: str
+    # What a step could allocate when the warm-up began.
+    room_bytes: int | None
+    sample: Sample
+    steps: int = 0
+    # During a sweep: the largest step of the warm-up's requests alone, and the steps shared with others.
+    own_batch_since_mark: int = 0
+    shared_steps: int = 0
+    headless: bool = False
+    times: dict[str, float] = {}
+    memory: MemorySplit | None = None
+    limit_bytes: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"engine {self.engine}, rank {self.rank}" if self.engine else f"rank {self.rank}"
+
+
+REPORT: TypeAdapter[Envelope] = TypeAdapter(
+    Annotated[ServerReport | CoreReport | WorkerReport, Field(discriminator="role")]
+)

@@ -1,0 +1,109 @@
+"""The kinds of request that the warm-up and `glowplug check` send."""
+
+import base64
+import struct
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from glowplug_agent.engine.http import Request
+
+Options = dict[str, Any]
+
+TEXT = "Name a colour."
+# A model's generation config may set any of these, and a step must choose its own path in the sampler.
+PLAIN: Options = {"temperature": 0.7, "top_p": 1.0, "top_k": -1}
+GREEDY: Options = {"temperature": 0}
+TOP_P: Options = {"top_p": 0.9}
+TOP_K: Options = {"top_k": 40}
+SEEDED: Options = {"seed": 1}
+PENALTIES: Options = {"frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.1}
+STREAM: Options = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def _schema(field: str) -> Options:
+    return {"type": "object", "properties": {field: {"type": "boolean"}}, "required": [field]}
+
+
+def json_schema(field: str) -> Options:
+    return {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "answer", "schema": _schema(field)},
+        },
+        # A grammar ends in the end-of-sequence token, and cannot go past it.
+        "ignore_eos": False,
+    }
+
+
+SCHEMA = _schema("warm")
+JSON_SCHEMA = json_schema("warm")
+TOOLS: Options = {
+    "tools": [{"type": "function", "function": {"name": "say", "description": "Say", "parameters": SCHEMA}}]
+}
+NAMED_TOOL: Options = {"tool_choice": {"type": "function", "function": {"name": "say"}}, "ignore_eos": False}
+# A model's own generation config may hold a top-k, which kills a CPU engine that speculates.
+_NO_TOP_K: Options = {"temperature": 0}
+
+
+def completion(model: str, prompt: Any = TEXT, **options: Any) -> Request:
+    body = {"model": model, "prompt": prompt, "max_tokens": 2, "ignore_eos": True}
+    return Request("/v1/completions", body | PLAIN | options)
+
+
+def chat(model: str, content: Any = TEXT, **options: Any) -> Request:
+    messages = [{"role": "user", "content": content}]
+    body = {"model": model, "messages": messages, "max_tokens": 2, "ignore_eos": True}
+    return Request("/v1/chat/completions", body | PLAIN | options)
+
+
+def response(model: str, **options: Any) -> Request:
+    body = {"model": model, "input": TEXT, "max_output_tokens": 2, "store": False}
+    return Request("/v1/responses", body | _NO_TOP_K | options)
+
+
+def message(model: str, **options: Any) -> Request:
+    body = {"model": model, "messages": [{"role": "user", "content": TEXT}], "max_tokens": 2}
+    return Request("/v1/messages", body | _NO_TOP_K | options)
+
+
+def embedding(model: str, texts: Any = TEXT, **options: Any) -> Request:
+    return Request("/v1/embeddings", {"model": model, "input": texts} | options)
+
+
+def classification(model: str, texts: Any = TEXT) -> Request:
+    return Request("/classify", {"model": model, "input": texts})
+
+
+def score(model: str) -> Request:
+    return Request("/v1/score", {"model": model, "text_1": TEXT, "text_2": ["Red.", "Seven."]})
+
+
+def rerank(model: str) -> Request:
+    return Request("/v2/rerank", {"model": model, "query": TEXT, "documents": ["Red.", "Seven."]})
+
+
+# For each task, a request that makes the engine take one step.
+SMALLEST: dict[str, Callable[[str], Request]] = {
+    "generate": lambda model: completion(model, [0], max_tokens=1),
+    "embed": embedding,
+    "classify": classification,
+}
+
+
+def tokens(count: int, vocab_size: int, offset: int = 0) -> list[int]:
+    """A prompt of an exact length. Special tokens sit at the two ends of a vocabulary."""
+    return [vocab_size // 8 + (offset + index) % (vocab_size // 8) for index in range(count)]
+
+
+def image(width: int, height: int, shade: int = 128) -> list[Options]:
+    """A chat message's content: a grey PNG and a question."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+    pixels = chunk(b"IDAT", zlib.compress((b"\0" + bytes([shade]) * 3 * width) * height))
+    png = base64.b64encode(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")).decode()
+    url = f"data:image/png;base64,{png}"
+    return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": TEXT}]

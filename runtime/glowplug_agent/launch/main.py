@@ -1,0 +1,124 @@
+"""The two ways to run the agent: beside vLLM's container, or with vLLM as its child."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from pathlib import Path
+
+from glowplug_agent.api import names
+from glowplug_agent.api.config import AgentConfig
+from glowplug_agent.api.errors import InputError
+from glowplug_agent.engine.discovery import Boots
+from glowplug_agent.engine.http import Address
+from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.launch import child_process
+from glowplug_agent.launch.install_plugin import install_plugin
+from glowplug_agent.lifecycle.agent import Agent
+from glowplug_agent.lifecycle.supervisor import STOPPING, Supervisor
+from glowplug_agent.server.routes import serving
+
+log = logging.getLogger("glowplug")
+
+
+@contextlib.asynccontextmanager
+async def running_agent(
+    shared: Path, config: AgentConfig, fallback: Address | None, host: str | None, port: int
+) -> AsyncIterator[Agent]:
+    """The port opens last, so a probe of it proves that the plugin is in place."""
+    members = EngineProcesses()
+    try:
+        install_plugin(shared)
+        await members.listen(shared / names.SOCKET_FILE)
+    except OSError as error:
+        raise InputError(f"Cannot use the folder {shared}: {error.strerror or error}.") from None
+    boots = Boots(members, fallback)
+    agent = Agent(members, boots, config, shared)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(members.close)
+        try:
+            await stack.enter_async_context(serving(agent, host, port))
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise InputError(f"Cannot listen on port {port}: {reason}. Choose another with --port.") from None
+        async with _running(agent.run, boots.watch_without_plugin):
+            yield agent
+
+
+@contextlib.asynccontextmanager
+async def running_sidecar(
+    shared: Path, config: AgentConfig, fallback: Address, host: str | None, port: int, order_file: Path | None
+) -> AsyncIterator[Agent]:
+    async with running_agent(shared, config, fallback, host, port) as agent:
+        caretaker = Supervisor(agent, config, shared, order_file)
+        async with _running(caretaker.follow_orders, caretaker.see_off, caretaker.watch_for_hangs):
+            yield agent
+
+
+@contextlib.asynccontextmanager
+async def _running(*jobs: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(_keep(job)) for job in jobs]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _keep(work: Callable[[], Awaitable[None]]) -> None:
+    """An error in the agent must neither end vLLM with it nor leave the pod unwatched."""
+    while True:
+        try:
+            return await work()
+        except Exception:
+            log.exception("The agent met an error that it does not expect, and goes on.")
+            await asyncio.sleep(5)
+
+
+def _set_up_log() -> None:
+    logging.basicConfig(format="[glowplug] %(asctime)s %(message)s", datefmt="%H:%M:%S")
+    log.setLevel(logging.INFO)
+
+
+def _fallback(url: str, api_key: str = "") -> Address:
+    url = os.environ.get(names.ENGINE_URL_ENV) or url
+    return Address(url.rstrip("/"), api_key or os.environ.get(names.API_KEY_ENV, ""))
+
+
+def run_as_sidecar(shared: Path, config: AgentConfig, host: str | None, port: int) -> None:
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        fallback, orders = _fallback(names.DEFAULT_ENGINE_URL), os.environ.get(names.ORDER_FILE_ENV)
+        async with running_sidecar(shared, config, fallback, host, port, Path(orders) if orders else None):
+            await stop.wait()
+
+    _set_up_log()
+    asyncio.run(main())
+
+
+def run_with_child(command: Sequence[str], config: AgentConfig, host: str | None, port: int) -> int:
+    """Returns the child's exit code."""
+
+    async def main(shared: Path) -> int:
+        engine_port = child_process.flag_value(command, "--port") or "8000"
+        fallback = _fallback(
+            f"http://127.0.0.1:{engine_port}", child_process.flag_value(command, "--api-key")
+        )
+        # A server that is there before the child has started is somebody else's.
+        taken = await child_process.is_listening(fallback.url)
+        async with running_agent(shared, config, None if taken else fallback, host, port) as agent:
+
+            def drain() -> None:
+                agent.hold = STOPPING
+
+            return await child_process.run(command, child_process.environment(os.environ, shared), drain)
+
+    _set_up_log()
+    with tempfile.TemporaryDirectory(prefix="glowplug-") as folder:
+        return asyncio.run(main(Path(folder)))

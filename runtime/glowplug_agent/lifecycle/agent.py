@@ -1,0 +1,291 @@
+"""Owns the pod's phase, and starts a warm-up whenever the phase calls for one."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from glowplug_agent.api import names
+from glowplug_agent.api.config import AgentConfig
+from glowplug_agent.api.status import Phase
+from glowplug_agent.engine.discovery import Boot, Boots
+from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.engine.plugin_reports import WorkerReport
+from glowplug_agent.lifecycle.state import Journal, Record
+from glowplug_agent.memory.trends import MemoryTracker
+from glowplug_agent.warmup import messages
+from glowplug_agent.warmup.progress import warnings_of
+from glowplug_agent.warmup.run import WarmupError, WarmupRun
+
+log = logging.getLogger("glowplug")
+
+TICK_SECONDS = 0.5
+# When a request fails because the engine is dying or falling asleep, the news of that comes just after.
+HINDSIGHT_SECONDS = 0.5
+# A blocked pod holds a GPU, and nothing else would try again. The pause doubles after each failure.
+RETRY_SECONDS, MAX_RETRY_SECONDS = 60.0, 900.0
+# An engine that outlives one of its processes by this long has scaled itself down, and is warmed again.
+SHRUNK_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Facts:
+    boot: str | None
+    members: int = 0
+    flushes: int = 0
+    asleep: bool = False
+    draining: bool = False
+    observing: bool = False
+
+
+def engine_is_whole(facts: Facts, record: Record) -> bool:
+    """A process that reported before is missing while the engine dies, or while it reconnects."""
+    return facts.boot is not None and (facts.boot != record.boot or facts.members >= record.members)
+
+
+def phase_of(facts: Facts, record: Record) -> Phase:
+    if facts.draining:
+        return Phase.DRAINING
+    if not engine_is_whole(facts, record):
+        # If the warm-up killed the engine, that stays on show while it starts again.
+        return Phase.FAILED if record.failure else Phase.STARTING
+    if facts.asleep:
+        return Phase.ASLEEP
+    if facts.observing:
+        return Phase.OBSERVING
+    if (facts.boot, facts.flushes) != (record.boot, record.flushes):
+        return Phase.WARMING
+    return Phase.FAILED if record.failure else Phase.WARM
+
+
+class Agent:
+    """The phase is worked out whenever it is asked for, so `/readyz` is never behind the facts."""
+
+    def __init__(self, members: EngineProcesses, boots: Boots, config: AgentConfig, shared: Path) -> None:
+        self.members, self.boots = members, boots
+        self._config, self._observe_only = config.warmup, config.observe_only
+        self._record_file = shared / names.STATE_FILE
+        self.record = Record.load(self._record_file)
+        self.journal = Journal.load(shared / names.JOURNAL_FILE)
+        self.warmup: WarmupRun | None = None
+        # Why the pod must take no requests just now, if there is a reason beside the journal's.
+        self.hold = ""
+        # True while the engine may be hung. Another warm-up would only hide that.
+        self.in_doubt = False
+        self._whole_at = time.monotonic()
+        self.lookout = MemoryTracker()
+        self._requests_read = self._requests_version()
+        self._last_try, self._retry_pause = time.monotonic(), RETRY_SECONDS
+        self.lookout.set_baselines(self.record.baselines, self.record.first_baselines)
+        members.on_worker = self._watch
+
+    @property
+    def draining(self) -> str:
+        """The reason, or nothing."""
+        boot, leave = self.boots.current(), self.journal.leave
+        return leave.why if leave and boot and boot.id == leave.boot else self.hold
+
+    @property
+    def facts(self) -> Facts:
+        boot, members = self.boots.current(), self.members
+        return Facts(
+            boot.id if boot else None,
+            len(members),
+            members.flushes,
+            members.asleep,
+            draining=bool(self.draining),
+            observing=self._observe_only or bool(boot and boot.headless),
+        )
+
+    def _watch(self, report: WorkerReport) -> None:
+        if self.ready:
+            self.lookout.add(report.id, report.sample, time.monotonic())
+
+    def take_baselines(self) -> None:
+        """The first of each worker stays, so that repairs cannot hide a leak."""
+        record = self.record
+        record.baselines = {worker.id: worker.sample for worker in self.members.workers}
+        record.first_baselines = {
+            worker: record.first_baselines.get(worker, sample) for worker, sample in record.baselines.items()
+        }
+        record.save(self._record_file)
+        self.lookout.set_baselines(self.record.baselines, self.record.first_baselines)
+
+    @property
+    def phase(self) -> Phase:
+        return phase_of(self.facts, self.record)
+
+    @property
+    def ready(self) -> bool:
+        facts = self.facts
+        phase = phase_of(facts, self.record)
+        alive = engine_is_whole(facts, self.record) and not self.members.last_crash
+        serves = self._config.on_failure == "Serve" and alive
+        return phase in (Phase.WARM, Phase.OBSERVING) or (phase is Phase.FAILED and serves)
+
+    @property
+    def message(self) -> str:
+        match self.phase:
+            case Phase.STARTING:
+                return "Waiting for vLLM to load the model and capture its graphs."
+            case Phase.WARMING:
+                return (
+                    f"Running warm-up step `{self.warmup.progress.step.name}`."
+                    if self.warmup
+                    else "Warming up."
+                )
+            case Phase.ASLEEP:
+                return "vLLM is asleep or paused. Wake it by the pod's own address."
+            case Phase.DRAINING:
+                return self.draining
+            case Phase.OBSERVING:
+                why = "`observeOnly` is set" if self._observe_only else "this pod has no API server"
+                return f"Measuring only, since {why}."
+            case Phase.FAILED:
+                return self.record.failure
+            case Phase.WARM:
+                seconds = self.record.report.seconds if self.record.report else 0
+                return " ".join([f"Warmed in {seconds:.1f} s.", *warnings_of(self.record.report)[:1]])
+
+    async def run(self) -> None:
+        shown = None
+        while True:
+            phase, boot = self.phase, self.boots.current()
+            if phase is not shown:
+                shown = phase
+                log.log(
+                    logging.ERROR if phase is Phase.FAILED else logging.INFO, "%s: %s", phase, self.message
+                )
+            if boot is None or self.members.last_crash or engine_is_whole(self.facts, self.record):
+                self._whole_at = time.monotonic()
+            elif time.monotonic() - self._whole_at > SHRUNK_SECONDS:
+                self.record = Record(compiles=self.record.compiles)
+            if boot and phase is Phase.WARMING:
+                await self._warm(boot)
+            elif boot and phase is Phase.FAILED and not self.ready and self._worth_another_try():
+                self._retry_pause = min(2 * self._retry_pause, MAX_RETRY_SECONDS)
+                self._requests_read, self.record = (
+                    self._requests_version(),
+                    Record(compiles=self.record.compiles),
+                )
+            else:
+                if boot and phase is Phase.OBSERVING:
+                    self._observe(boot)
+                await self._tick()
+
+    def _observe(self, boot: Boot) -> None:
+        facts, old, workers = self.facts, self.record, self.members.workers
+        # With no API server to say so, only a step shows that the KV cache has been made.
+        started = not boot.headless or all(worker.steps for worker in workers)
+        if started and (boot.id, facts.flushes) != (old.boot, old.flushes):
+            self.record = Record(
+                boot=boot.id,
+                members=facts.members,
+                flushes=facts.flushes,
+                first_baselines=old.first_baselines,
+                compiles={worker.id: old.compiles.get(worker.id, worker.compiles) for worker in workers},
+            )
+            self.take_baselines()
+
+    def _worth_another_try(self) -> bool:
+        due = time.monotonic() - self._last_try > self._retry_pause
+        mended = self._requests_version() != self._requests_read
+        return (due or mended) and not self.in_doubt and engine_is_whole(self.facts, self.record)
+
+    async def _tick(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(TICK_SECONDS):
+                await self.members.changed()
+
+    def _requests_version(self) -> int | None:
+        """The kubelet updates a ConfigMap's file in place, so a mended one needs no new pod."""
+        with contextlib.suppress(OSError):
+            if self._config.requests_file:
+                return Path(self._config.requests_file).stat().st_mtime_ns
+        return None
+
+    def _fatal_steps(self, boot: Boot) -> list[str]:
+        """They are forgotten after a boot that lived, since the death may have had another cause."""
+        record = self.record
+        return record.fatal_steps if record.failure or record.boot == boot.id else []
+
+    async def _warm(self, boot: Boot) -> None:
+        members, began = self.members, self.facts
+        interruptions, members.last_crash = members.interruptions, ""
+        earlier = self.record if self.record.boot == boot.id and not self.record.failure else None
+        self._requests_read, fatal = self._requests_version(), self._fatal_steps(boot)
+        self.warmup = run = WarmupRun(
+            boot, members, self._config, after_flush=earlier is not None, fatal=fatal
+        )
+
+        def engine_stopped() -> bool:
+            now = self.facts
+            return bool(members.last_crash) or now.boot != began.boot or now.members < began.members
+
+        def interrupted() -> bool:
+            return bool(self.draining) or members.asleep or members.interruptions != interruptions
+
+        task = asyncio.create_task(_failure_of(run))
+        try:
+            while not (task.done() or engine_stopped() or interrupted()):
+                tick = asyncio.create_task(self._tick())
+                await asyncio.wait([task, tick], return_when=asyncio.FIRST_COMPLETED)
+                tick.cancel()
+            failure = task.result() if task.done() else ""
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        if failure:
+            await asyncio.sleep(HINDSIGHT_SECONDS)
+        await members.refresh()
+        self.warmup = None
+        if self.draining:
+            return
+        if engine_stopped():
+            failure = messages.engine_stopped(run.progress.step.name, members.last_crash)
+            fatal = [*fatal, run.progress.step.name]
+        elif interrupted() or task.cancelled():
+            return
+        self.record = self._record_of(run, began, failure, earlier)
+        self.record.fatal_steps = sorted(set(fatal))
+        if not earlier:
+            self.lookout = MemoryTracker()
+        self.take_baselines()
+        self._last_try = time.monotonic()
+        if not failure:
+            self._retry_pause = RETRY_SECONDS
+
+    def _record_of(self, run: WarmupRun, facts: Facts, failure: str, earlier: Record | None) -> Record:
+        workers, report = self.members.workers, run.progress.report
+        if earlier and earlier.report:
+            # After a flush only the last steps ran again. The others' results still hold.
+            again = {step.name: step for step in report.steps}
+            steps = [again.get(step.name, step) for step in earlier.report.steps]
+            report = report.model_copy(update={"steps": steps})
+        serves, marks = not failure or self._config.on_failure == "Serve", self.record.compiles
+        compiles = {w.id: marks.get(w.id, w.compiles) for w in workers if serves or w.id in marks}
+        return Record(
+            boot=facts.boot or "",
+            members=facts.members,
+            flushes=facts.flushes,
+            failure=failure,
+            engine=run.engine.summary() if run.engine else None,
+            report=report,
+            ended_at=time.time(),
+            first_baselines=earlier.first_baselines if earlier else {},
+            compiles=compiles,
+        )
+
+
+async def _failure_of(run: WarmupRun) -> str:
+    try:
+        await run.run()
+    except WarmupError as error:
+        return str(error)
+    except Exception as error:
+        log.exception("The warm-up failed in a way that glowplug does not expect.")
+        step = run.progress.step.name
+        return f"Warm-up failed in step `{step}` with {type(error).__name__}. See the agent's log."
+    return ""

@@ -1,0 +1,62 @@
+"""Waits until a pod that has left its Service has answered its last request."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+
+from glowplug_agent.engine.discovery import Boot
+from glowplug_agent.engine.http import Client, RequestError
+from glowplug_agent.lifecycle.agent import Agent
+
+log = logging.getLogger("glowplug")
+
+POLL_SECONDS = 0.25
+# With no request for this long, the routers have stopped sending.
+QUIET_SECONDS = 2.0
+# Streams go on after a pause for new weights. After a longer one, nobody may come to wake the engine.
+PAUSE_SECONDS = 30.0
+_GAUGES = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? (\S+)$", re.MULTILINE)
+
+
+async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
+    """Whether a request may be open, and a number that changes with each new one."""
+    if servers := agent.members.servers:
+        agent.members.tell("drain")
+        return any(server.open for server in servers), sum(server.begun for server in servers)
+    # The workers of a multi-node model get no answer here. They end when their leader has drained.
+    with contextlib.suppress(RequestError, TimeoutError, ValueError):
+        async with asyncio.timeout(5):
+            if gauges := _GAUGES.findall(await client.get("/metrics")):
+                return any(map(float, gauges)), 0
+    # An engine that does not tell gets the whole time.
+    return True, 0
+
+
+async def drain(agent: Agent, boot: Boot, *, settle: float, deadline: float) -> None:
+    """`settle` is how long the news of the pod's leaving may take to reach every node."""
+    began = quiet_since = time.monotonic()
+    members, leave = agent.members, agent.journal.leave
+    seen, awake_at = None, began
+    steps: list[int] = []
+    async with contextlib.aclosing(Client(boot.address)) as client:
+        # A hang gives the boot another reason to leave.
+        while agent.facts.boot == boot.id and agent.journal.leave is leave:
+            busy, count = await _activity(agent, client)
+            now, before, steps = time.monotonic(), steps, [worker.steps for worker in members.workers]
+            if busy or count != seen:
+                quiet_since, seen = now, count
+            if not members.asleep or steps != before:
+                awake_at = now
+            if now - awake_at > PAUSE_SECONDS:
+                return
+            if now - began >= deadline:
+                if busy:
+                    log.warning(
+                        "Requests are still open after %d s. Raise `lifecycle.drainSeconds`.", deadline
+                    )
+                return
+            if now - began >= settle and now - quiet_since >= QUIET_SECONDS:
+                return
+            await asyncio.sleep(POLL_SECONDS)

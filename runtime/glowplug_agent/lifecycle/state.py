@@ -1,0 +1,64 @@
+"""What outlives the agent, in the shared folder. It holds no key."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from glowplug_agent.api.status import EngineSummary, Receipt, Sample, WarmupReport
+
+log = logging.getLogger("glowplug")
+
+
+class Stored(BaseModel):
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with contextlib.suppress(OSError, ValueError):
+            return cls.model_validate_json(path.read_bytes())
+        return cls()
+
+    def save(self, path: Path) -> None:
+        try:
+            draft = path.with_suffix(".new")
+            draft.write_text(self.model_dump_json())
+            draft.replace(path)
+        except OSError as error:
+            log.warning("Cannot write %s (%s). A restarted agent will start afresh.", path, error.strerror)
+
+
+class Record(Stored):
+    """The result of a warm-up."""
+
+    boot: str = ""
+    # How many of the engine's processes reported, and how often their caches had been flushed.
+    members: int = 0
+    flushes: int = 0
+    failure: str = ""
+    # The steps that the engine died in, on the starts just before this one.
+    fatal_steps: list[str] = Field(default_factory=list)
+    engine: EngineSummary | None = None
+    report: WarmupReport | None = None
+    ended_at: float | None = None
+    # By worker id. Compiles are counted from the boot's first warm-up, so that their counter never falls.
+    baselines: dict[str, Sample] = Field(default_factory=dict)
+    first_baselines: dict[str, Sample] = Field(default_factory=dict)
+    compiles: dict[str, int] = Field(default_factory=dict)
+
+
+class Leave(BaseModel):
+    """A boot that is out of the Service for good."""
+
+    boot: str
+    why: str
+    drained: bool = False
+
+
+class Journal(Stored):
+    """What was done to the pod's engine, over all its boots."""
+
+    receipt: Receipt | None = None
+    ended: dict[str, int] = Field(default_factory=dict)
+    hangs: int = 0
+    leave: Leave | None = None

@@ -1,0 +1,184 @@
+"""Looks after a sidecar's engine once it runs: carries out orders, drains it, and restarts it if it hangs."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from pathlib import Path
+from typing import Literal
+
+from glowplug_agent.api import names
+from glowplug_agent.api.config import AgentConfig
+from glowplug_agent.api.status import Order, Phase, Receipt
+from glowplug_agent.engine import discovery
+from glowplug_agent.lifecycle import hang_detector
+from glowplug_agent.lifecycle.agent import Agent
+from glowplug_agent.lifecycle.drain import drain
+from glowplug_agent.lifecycle.rewarm import rewarm
+from glowplug_agent.lifecycle.state import Leave
+from glowplug_agent.warmup import arena
+from glowplug_agent.warmup.probe_request import probe_request_for
+
+log = logging.getLogger("glowplug")
+
+TICK_SECONDS = 0.5
+# A deleted pod leaves its Service at once. One that stays must first fail its readiness probe twice.
+SETTLE_SECONDS, RESTART_SETTLE_SECONDS = 5.0, 10.0
+# Lets the preStop hook end and the kubelet send its own signal, so that it reports no failed hook.
+SIGNAL_SECONDS = 2.0
+HOOK_SECONDS = 15.0
+MAX_ORDER_BYTES = 4096
+
+STOPPING = "vLLM is shutting down."
+RESTARTING = "vLLM is finishing its requests, and will be restarted to mend its memory."
+STALLED = (
+    "vLLM has requests and takes no step. It is restarted unless it goes on within `lifecycle.hangSeconds`."
+)
+HUNG = "vLLM had requests and took no step for `lifecycle.hangSeconds`, so it is being restarted."
+
+
+def _is_held(file: Path) -> bool:
+    """The hook touches its file each second. An older one is of a hook that ended with no agent there."""
+    with contextlib.suppress(OSError):
+        return time.time() - file.stat().st_mtime < HOOK_SECONDS
+    return False
+
+
+class Supervisor:
+    """Each of its three jobs runs as a task of its own. What it has begun is in the journal."""
+
+    def __init__(self, agent: Agent, config: AgentConfig, shared: Path, order_file: Path | None) -> None:
+        self._agent, self._journal, self._config = agent, agent.journal, config
+        self._shared, self._order_file = shared, order_file
+        self._started = time.monotonic()
+
+    def _save(self) -> None:
+        self._journal.save(self._shared / names.JOURNAL_FILE)
+
+    async def _tick(self) -> None:
+        await asyncio.sleep(TICK_SECONDS)
+        # To an agent that has just started, a running engine looks like none until it has reconnected.
+        while not self._agent.facts.boot and time.monotonic() - self._started < 2 * discovery.GRACE_SECONDS:  # noqa: ASYNC110
+            await asyncio.sleep(TICK_SECONDS)
+
+    # Orders
+
+    def _read_order(self) -> Order | None:
+        """The file is empty while the pod has no such annotation."""
+        if self._order_file:
+            with contextlib.suppress(OSError, ValueError), self._order_file.open("rb") as file:
+                return Order.model_validate_json(file.read(MAX_ORDER_BYTES))
+        return None
+
+    def _end_order(self, state: Literal["Succeeded", "Failed"], message: str) -> None:
+        receipt = self._journal.receipt
+        assert receipt
+        receipt.state, receipt.message = state, message
+        key = f"{receipt.action}/{state}"
+        self._journal.ended[key] = self._journal.ended.get(key, 0) + 1
+        self._save()
+        log.info("%s %s: %s", receipt.action, state.lower(), message)
+
+    async def follow_orders(self) -> None:
+        journal = self._journal
+        while True:
+            await self._tick()
+            order, receipt = self._read_order(), journal.receipt
+            if order and (receipt is None or receipt.id != order.id):
+                self._accept(order)
+            if (receipt := journal.receipt) and receipt.state == "Running":
+                await (self._rewarm(receipt) if receipt.action == "Rewarm" else self._await_boot(receipt))
+
+    def _accept(self, order: Order) -> None:
+        journal = self._journal
+        journal.receipt = Receipt(**order.model_dump(), state="Running")
+        if order.boot != self._agent.facts.boot:
+            return self._end_order("Failed", "The order is for an engine that has stopped since.")
+        if self._agent.facts.observing:
+            return self._end_order("Failed", "This pod is only measured, and takes no orders.")
+        if order.action == "Restart" and not (journal.leave and journal.leave.boot == order.boot):
+            journal.leave = Leave(boot=order.boot, why=RESTARTING)
+        return self._save()
+
+    async def _rewarm(self, receipt: Receipt) -> None:
+        boot = self._agent.boots.current()
+        if boot is None or boot.id != receipt.boot:
+            self._end_order("Failed", "The engine has stopped since the order was given.")
+        elif problem := await rewarm(self._agent, boot, self._config.warmup):
+            self._end_order("Failed", problem)
+        else:
+            self._end_order("Succeeded", f"Laid an arena of {arena.describe(self._agent.members)}")
+
+    async def _await_boot(self, receipt: Receipt) -> None:
+        agent = self._agent
+        if agent.facts.boot not in (None, receipt.boot) and agent.ready:
+            self._end_order("Succeeded", "vLLM was restarted, and is Ready again.")
+        elif agent.phase is Phase.FAILED and agent.record.boot != receipt.boot:
+            self._end_order("Failed", agent.message)
+
+    # Stopping
+
+    async def see_off(self) -> None:
+        """Drains a boot that is leaving, and then has it stopped."""
+        agent, journal = self._agent, self._journal
+        stopping, restart = self._shared / names.STOPPING_FILE, self._shared / names.RESTART_FILE
+        told = ""
+        while True:
+            await self._tick()
+            boot, hooked = agent.boots.current(), _is_held(stopping)
+            if boot and hooked and not (journal.leave and journal.leave.boot == boot.id):
+                # A pod that never became Ready has had no users.
+                served = agent.record.boot == boot.id or boot.headless
+                journal.leave = Leave(boot=boot.id, why=STOPPING, drained=not served)
+                self._save()
+            leave = journal.leave
+            if boot is None or leave is None or leave.boot != boot.id:
+                stopping.unlink(missing_ok=True)
+                # Until another boot is seen, the old one's container may still be there.
+                if boot is not None:
+                    restart.unlink(missing_ok=True)
+                continue
+            if not leave.drained:
+                settle = SETTLE_SECONDS if leave.why == STOPPING else RESTART_SETTLE_SECONDS
+                await drain(agent, boot, settle=settle, deadline=self._config.lifecycle.drain_seconds)
+                leave.drained = True
+                self._save()
+            elif hooked:
+                stopping.unlink(missing_ok=True)
+                await asyncio.sleep(SIGNAL_SECONDS)
+            elif told != boot.id:
+                told = boot.id
+                # For an engine that cannot obey. Its liveness probe then has the kubelet stop it.
+                restart.touch()
+                agent.members.tell("stop")
+
+    # Hangs
+
+    async def watch_for_hangs(self) -> None:
+        agent, limit = self._agent, self._config.lifecycle.hang_seconds
+        detector, nudge, known = hang_detector.HangDetector(agent.members, limit), None, None
+        try:
+            while limit:
+                await self._tick()
+                boot, record, leave = agent.boots.current(), agent.record, self._journal.leave
+                if record is not known:
+                    known = record
+                    nudge = probe_request_for(record.engine, self._config.warmup) if record.engine else None
+                # A warm-up has a time-out of its own, and its compiles may be long.
+                is_leaving = leave and leave.boot == record.boot and leave.drained
+                excused = agent.warmup or agent.members.asleep or is_leaving
+                if boot is None or boot.id != record.boot or nudge is None or excused:
+                    detector.forget()
+                    agent.hold, agent.in_doubt = "", False
+                    continue
+                # A warm-up that hung has timed out, and left no request open to show it.
+                share = detector.share(boot, nudge, suspect=bool(record.failure) and not agent.ready)
+                agent.in_doubt = share >= hang_detector.ASK_AT
+                agent.hold = STALLED if share >= hang_detector.LEAVE_AT else ""
+                if share >= 1:
+                    self._journal.hangs += 1
+                    self._journal.leave = Leave(boot=boot.id, why=HUNG, drained=True)
+                    self._save()
+                    log.error(HUNG)
+        finally:
+            detector.forget()

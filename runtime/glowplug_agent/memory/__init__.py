@@ -1,0 +1,1 @@
+"""Tracks each worker's memory over time."""

@@ -1,0 +1,191 @@
+"""Follows one worker's samples, so that a verdict does not depend on how often anybody scrapes."""
+
+import collections
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import count, pairwise, takewhile
+from typing import Any
+
+from glowplug_agent.api.status import LASTING_SECONDS, Growth, Point, Sample, Trend
+
+# A sample may land in the middle of a step. Of so many, one at least lands between two.
+FLOOR_SECONDS = 30
+# A longer silence is a sleep or a stall, in which nothing could be seen to grow.
+MAX_GAP_SECONDS = 10
+# The past is kept to within this part of its age, so a year takes some hundreds of points.
+PRECISION = 1 / 32
+THIN_EVERY_SECONDS = 60
+SLOT_SECONDS = 10
+SLOTS = 180
+
+
+class Floor:
+    """For each moment of the past, the least value seen from then until now. That is a rising staircase."""
+
+    def __init__(self, first: int | None) -> None:
+        self._first = first
+        self._starts: list[float] = []
+        self._values: list[int] = []
+        self._latest = self._thinned = 0.0
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def add(self, value: int | None, now: float) -> None:
+        if value is None:
+            return
+        if self._first is None:
+            self._first = value
+        start, self._latest = self._latest, now
+        while self._values and self._values[-1] >= value:
+            self._values.pop()
+            start = self._starts.pop()
+        self._starts.append(start)
+        self._values.append(value)
+        if now - self._thinned >= THIN_EVERY_SECONDS:
+            self._thin(now)
+
+    def _thin(self, now: float) -> None:
+        kept = [0]
+        for index, end in enumerate([*self._starts[2:], now], 1):
+            if index < len(self) and end - self._starts[kept[-1]] > (now - end) * PRECISION:
+                kept.append(index)
+        self._starts = [self._starts[index] for index in kept]
+        self._values = [self._values[index] for index in kept]
+        self._thinned = now
+
+    def _before(self, seconds: float) -> int:
+        """The floor as it was so long ago, less what has been given back since."""
+        return self._values[max(0, bisect_right(self._starts, self._latest - FLOOR_SECONDS - seconds) - 1)]
+
+    def _even_rise(self, span: float) -> int:
+        marks = [self._before(span * quarter / 4) for quarter in range(5)]
+        return 4 * min(later - earlier for later, earlier in pairwise(marks))
+
+    def level(self, now: float) -> int | None:
+        """None if the value is not being measured."""
+        return self._before(0) if self._values and now - self._latest <= FLOOR_SECONDS else None
+
+    def growth(self, now: float) -> Growth | None:
+        if (floor := self.level(now)) is None or self._first is None:
+            return None
+        # From 19 s up, four spans to each doubling, until the first quarter is before the first sample.
+        spans = (LASTING_SECONDS * 2 ** (step / 4) for step in count(-20))
+        rises = [(self._even_rise(span), span) for span in takewhile(lambda span: span * 3 / 4 < now, spans)]
+        steady, span = max(rises, default=(0, 1))
+        recent = floor - self._before(LASTING_SECONDS)
+        return Growth(
+            floor_bytes=floor,
+            risen_bytes=max(0, floor - self._first),
+            recent_bytes=recent,
+            steady_bytes=steady,
+            lasting_bytes=max((rise for rise, span in rises if span >= LASTING_SECONDS), default=0),
+            bytes_per_second=round(max(steady / span, recent / LASTING_SECONDS)) if steady else 0,
+        )
+
+
+def _levels(sample: Sample) -> tuple[int | None, int | None, int | None]:
+    """Live tensors, GPU memory outside torch, and host memory."""
+    live = outside = None
+    if allocator := sample.allocator:
+        live = allocator.allocated_bytes
+        # Asleep, torch still counts what it has given back to the device.
+        if (used := allocator.process_used_bytes) is not None and used >= allocator.reserved_bytes:
+            outside = used - allocator.reserved_bytes
+    return live, outside, sample.host.used_bytes if sample.host else None
+
+
+class WorkerTrends:
+    """It lasts for one boot of the engine, or until the agent restarts. No I/O, and no clock."""
+
+    def __init__(self, first: Sample, baseline: Sample) -> None:
+        self._floors = self._live, self._outside, self._host = tuple(map(Floor, _levels(first)))
+        self._first = first
+        self._seconds = 0.0
+        self._last: float | None = None
+        self._limit: int | None = None
+        self.rebase(baseline)
+
+    def rebase(self, baseline: Sample) -> None:
+        """After a Rewarm, or a sleep and a wake. The floors keep their past, so this hides no leak."""
+        known = [each.allocator for each in (self._first, baseline) if each.allocator]
+        # A Rewarm resets torch's peak, and lays an arena that still covers the warm-up's.
+        self._peak = self._base_peak = max((each.allocated_peak_bytes for each in known), default=0)
+        # A baseline that is taken under load may be in the middle of a step.
+        lows = (_levels(baseline)[0], self._live.level(self._seconds))
+        self._base_live = min((low for low in lows if low is not None), default=0)
+
+    def add(self, sample: Sample, now: float) -> None:
+        """Takes each report of a Ready worker: once a second, and more often while it gets commands."""
+        if self._last is not None:
+            self._seconds += min(now - self._last, MAX_GAP_SECONDS)
+        self._last = now
+        for floor, level in zip(self._floors, _levels(sample), strict=True):
+            floor.add(level, self._seconds)
+        if sample.allocator:
+            # Any code in the worker can reset torch's own peak.
+            self._peak = max(self._peak, sample.allocator.allocated_peak_bytes)
+        if sample.host:
+            self._limit = sample.host.limit_bytes
+
+    def trend(self) -> Trend:
+        live, outside, host = (floor.growth(self._seconds) for floor in self._floors)
+        trend = Trend(seconds=round(self._seconds, 3), live=live, outside=outside, host=host)
+        if live:
+            trend.needed_bytes = max(self._peak - self._base_peak, live.floor_bytes - self._base_live)
+        if host and host.bytes_per_second and self._limit is not None:
+            left = (self._limit - host.floor_bytes) / host.bytes_per_second
+            # The floor of rising memory is as old as its window is long.
+            trend.host_seconds_to_limit = round(max(0, left - FLOOR_SECONDS))
+        return trend
+
+
+class History:
+    """The recent course of reserved memory, for a plot where there is no Prometheus."""
+
+    def __init__(self) -> None:
+        self._slots: collections.deque[tuple[int, int]] = collections.deque(maxlen=SLOTS)
+
+    def add(self, reserved: int, now: float) -> None:
+        slot = int(now // SLOT_SECONDS)
+        if self._slots and self._slots[-1][0] == slot:
+            reserved = max(reserved, self._slots.pop()[1])
+        self._slots.append((slot, reserved))
+
+    def points(self, now: float) -> list[Point]:
+        ages = ((now - slot * SLOT_SECONDS, reserved) for slot, reserved in self._slots)
+        recent = (pair for pair in ages if pair[0] <= SLOTS * SLOT_SECONDS)
+        return [Point(age_seconds=round(age, 1), reserved_bytes=reserved) for age, reserved in recent]
+
+
+class MemoryTracker:
+    """Its arguments called `worker` are the ids of the plugin's members."""
+
+    def __init__(self) -> None:
+        self._watches: dict[str, WorkerTrends] = {}
+        self._histories: dict[str, History] = {}
+
+    def set_baselines(self, baselines: Mapping[str, Sample], first: Mapping[str, Sample]) -> None:
+        """Takes new baselines. A worker that is known keeps its past."""
+        old, self._watches = self._watches, {}
+        for worker, baseline in baselines.items():
+            if watch := old.get(worker):
+                watch.rebase(baseline)
+            self._watches[worker] = watch or WorkerTrends(first.get(worker, baseline), baseline)
+        self._histories = {worker: self._histories.get(worker) or History() for worker in self._watches}
+
+    def follow(self, record: Any) -> None:
+        """`set_baselines`, from a warm-up's record."""
+        self.set_baselines(record.baselines, record.first_baselines)
+
+    def add(self, worker: str, sample: Sample, now: float) -> None:
+        if watch := self._watches.get(worker):
+            watch.add(sample, now)
+            if sample.allocator:
+                self._histories[worker].add(sample.allocator.reserved_bytes, now)
+
+    def trend(self, worker: str) -> Trend | None:
+        return self._watches[worker].trend() if worker in self._watches else None
+
+    def history(self, worker: str, now: float) -> list[Point]:
+        return self._histories[worker].points(now) if worker in self._histories else []

@@ -1,0 +1,86 @@
+"""The agent's HTTP routes. None of them changes anything."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from glowplug_agent.lifecycle.agent import Agent
+from glowplug_agent.server.metrics import exposition
+from glowplug_agent.server.status import status_of
+
+# Every answer is small and ready, so a connection that lasts longer is not waiting for one.
+CONNECTION_SECONDS = 10.0
+MAX_CONNECTIONS = 256
+
+
+@web.middleware
+async def _one_answer(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    """Tells the client not to keep the connection, which is about to be closed."""
+    response = await handler(request)
+    response.force_close()
+    return response
+
+
+def _application(agent: Agent) -> web.Application:
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        return web.Response(status=200 if agent.ready else 503, text=f"{agent.phase}: {agent.message}\n")
+
+    async def status(request: web.Request) -> web.Response:
+        history = request.query.get("history") == "1"
+        return web.json_response(text=status_of(agent, history=history).model_dump_json())
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(
+            body=exposition(status_of(agent)), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        )
+
+    app = web.Application(middlewares=[_one_answer])
+    app.add_routes(web.get(f"/{route.__name__}", route) for route in (healthz, readyz, status, metrics))
+    return app
+
+
+def _is_ours(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback, with the sender's own text, for each malformed request."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+@contextlib.asynccontextmanager
+async def serving(agent: Agent, host: str | None, port: int) -> AsyncIterator[None]:
+    """aiohttp waits for ever for a request's head. Here the oldest connection gives way, so probes get in."""
+    loop = asyncio.get_running_loop()
+    logging.getLogger("aiohttp.server").addFilter(_is_ours)
+    options = {"access_log": None, "lingering_time": 0, "auto_decompress": False, "max_headers": 32}
+    runner = web.AppRunner(_application(agent), shutdown_timeout=1, **options)  # type: ignore[arg-type]
+    connections: dict[web.RequestHandler, asyncio.TimerHandle] = {}
+
+    def drop(handler: web.RequestHandler) -> None:
+        connections.pop(handler).cancel()
+        if handler.transport:
+            handler.transport.abort()
+
+    def accept() -> web.RequestHandler:
+        assert runner.server
+        if len(connections) >= MAX_CONNECTIONS:
+            drop(next(iter(connections)))
+        handler = runner.server()
+        connections[handler] = loop.call_later(CONNECTION_SECONDS, drop, handler)
+        return handler
+
+    await runner.setup()
+    try:
+        with contextlib.closing(await loop.create_server(accept, host, port)):
+            yield
+    finally:
+        for handler in list(connections):
+            drop(handler)
+        await runner.cleanup()

@@ -1,0 +1,80 @@
+"""Puts together the document at `/status`."""
+
+import os
+import time
+
+from glowplug_agent.api import names
+from glowplug_agent.api.status import Arena, LateCompile, Phase, Stage, Status, Worker
+from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.engine.plugin_reports import WorkerReport
+from glowplug_agent.lifecycle.agent import Agent
+from glowplug_agent.warmup.messages import arena_problem
+from glowplug_agent.warmup.progress import warnings_of
+from glowplug_plugin import __version__
+
+STAGES = ("imports", "weights", "profile", "capture", "server")
+
+
+def status_of(agent: Agent, *, history: bool = False) -> Status:
+    phase, ready, boot = agent.phase, agent.ready, agent.facts.boot
+    status = Status(
+        agent_version=__version__,
+        pod_uid=os.environ.get(names.POD_UID_ENV),
+        phase=phase,
+        ready=ready,
+        message=agent.message,
+        boot=boot,
+        startup=_startup(agent.members),
+        order=agent.journal.receipt,
+        orders_ended=agent.journal.ended,
+        hangs=agent.journal.hangs,
+        plugin_errors=agent.members.errors,
+        workers=[_worker(agent, report, ready) for report in agent.members.workers],
+    )
+    for worker, report in zip(status.workers, agent.members.workers, strict=True):
+        worker.history = agent.lookout.history(report.id, time.monotonic()) if history else []
+    if run := agent.warmup:
+        status.engine, status.warmup = run.engine.summary() if run.engine else None, run.progress.report
+    elif boot == agent.record.boot or phase is Phase.FAILED:
+        status.engine, status.warmup = agent.record.engine, agent.record.report
+        status.warnings, status.warmed_at = warnings_of(agent.record.report), agent.record.ended_at
+    return status
+
+
+def _startup(members: EngineProcesses) -> list[Stage]:
+    """A stage ends when the slowest process has ended it."""
+    times = [server.times for server in members.servers] + [worker.times for worker in members.workers]
+    ends = {name: max(at) for name in STAGES if (at := [each[name] for each in times if name in each])}
+    began = min((each["process"] for each in times if "process" in each), default=None)
+    if began is None:
+        return []
+    stages = []
+    for name, ended in ends.items():
+        stages.append(Stage(name=name, seconds=round(max(0, ended - began), 3)))
+        began = max(began, ended)
+    return stages
+
+
+def _worker(agent: Agent, report: WorkerReport, ready: bool) -> Worker:
+    compiled_in_time = agent.record.compiles.get(report.id, report.compiles)
+    late = (each for each in report.recent_compiles if each.number > compiled_in_time)
+    laid = report.arena
+    return Worker(
+        engine=report.engine,
+        rank=report.rank,
+        device=report.device,
+        age_seconds=round(agent.members.age(report), 3),
+        graphs=report.graphs,
+        largest_batch=report.largest_batch,
+        sample=report.sample,
+        baseline=agent.record.baselines.get(report.id) if ready else None,
+        first_baseline=agent.record.first_baselines.get(report.id) if ready else None,
+        trend=agent.lookout.trend(report.id) if ready else None,
+        memory=report.memory,
+        limit_bytes=report.limit_bytes,
+        arena=Arena(size_bytes=laid.size_bytes, peak_bytes=laid.peak_bytes, problem=arena_problem(laid))
+        if laid
+        else None,
+        late_compile_count=report.compiles - compiled_in_time,
+        late_compiles=[LateCompile(name=each.name, seconds=each.seconds) for each in late],
+    )

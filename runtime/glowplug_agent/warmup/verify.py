@@ -1,0 +1,88 @@
+"""The last two steps: the arena, and the pass that must allocate and compile nothing."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from glowplug_agent.api.config import Step
+from glowplug_agent.api.status import Outcome
+from glowplug_agent.engine.http import Request
+from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.engine.plugin_reports import WorkerReport
+from glowplug_agent.warmup import arena, messages
+from glowplug_agent.warmup.actions import PlannedStep
+from glowplug_agent.warmup.messages import size
+from glowplug_agent.warmup.progress import Progress
+from glowplug_agent.warmup.sender import Sender
+
+VERIFY_PASSES = 4
+# Less growth than this is another stream's or the small pool's, which a larger arena would not serve.
+REGROW_BYTES = 64 << 20
+
+
+class Change:
+    """What one worker did between two of its reports."""
+
+    def __init__(self, before: WorkerReport, after: WorkerReport) -> None:
+        old, new = before.sample.allocator, after.sample.allocator
+        self.label = after.label
+        self.measured = bool(old and new)
+        self.compiles = after.compiles - before.compiles
+        self.allocations = new.device_allocs - old.device_allocs if old and new else 0
+        self.growth = max(0, new.reserved_bytes - old.reserved_bytes) if old and new else 0
+
+
+class Proof:
+    def __init__(
+        self, members: EngineProcesses, sender: Sender, progress: Progress, nudge: Request | None
+    ) -> None:
+        self._members, self._sender, self._progress, self._nudge = members, sender, progress, nudge
+
+    async def arena(self) -> None:
+        if self._members.gpus:
+            await self._lay(0)
+        else:
+            self._progress.skip("There is no CUDA allocator on this device.")
+
+    async def _lay(self, extra: int) -> None:
+        if self._nudge is None:
+            return self._progress.warn("No request makes the engine take a step, so there is none.")
+        nudge = PlannedStep(Step.ARENA, [self._nudge], required=True)
+        step = partial(self._sender.run, nudge, self._progress.step)
+        if problem := await arena.allocate(self._members, step, extra=extra):
+            return self._progress.warn(problem, Step.ARENA)
+        self._progress[Step.ARENA].detail = arena.describe(self._members)
+        return None
+
+    async def verify(self, steps: Sequence[PlannedStep]) -> None:
+        progress = self._progress
+        for number in range(1, VERIFY_PASSES + 1):
+            before = {worker.id: worker for worker in await self._members.refresh()}
+            known = {step.name for step in progress.report.steps if step.outcome is Outcome.WARNING}
+            shortfalls = []
+            for step in steps:
+                sent = await self._sender.run(step, progress.step)
+                shortfalls += [] if step.name in known else sent.warnings
+            changes = [Change(before[w.id], w) for w in await self._members.refresh() if w.id in before]
+            if not progress.step.requests:
+                return progress.skip("There is no request to repeat.")
+            unsettled = next((change for change in changes if change.allocations or change.compiles), None)
+            if unsettled is None:
+                if shortfalls:
+                    return progress.warn(shortfalls[-1])
+                if errors := self._members.errors:
+                    return progress.warn(
+                        f"The plugin failed in part, so the proof is not whole ({errors[0]})."
+                    )
+                allocated = "allocated and " if any(change.measured for change in changes) else ""
+                progress.step.detail = f"Pass {number} {allocated}compiled nothing."
+                return None
+            growth = max(change.growth for change in changes)
+            sound = progress[Step.ARENA].outcome is Outcome.PASSED
+            if sound and growth >= REGROW_BYTES and number < VERIFY_PASSES:
+                await self._lay(growth)
+        assert unsettled
+        return progress.warn(
+            f"Pass {number} still made {unsettled.allocations} device allocations ({size(unsettled.growth)}) "
+            f"and {unsettled.compiles} compiles on {unsettled.label}. Requests from outside can cause that. "
+            f"If there were none: {messages.MEMORY_REMEDY}"
+        )

@@ -1,0 +1,158 @@
+from dataclasses import replace
+
+import pytest
+
+from glowplug_agent.api.status import EngineSummary, Phase
+from glowplug_operator.api.conditions import Claim, bounded
+from glowplug_operator.api.types import Notice, Status
+from glowplug_operator.policy import events, repair, status
+from glowplug_operator.policy.diagnosis import Obstacle
+from glowplug_operator.policy.facts import Exit, Rollout, live_pods, rollout
+from tests.unit.operator.fleet import at, pod, report
+
+ONE = Rollout(1, "new")
+STEADY = Claim("False", "Steady", "")
+COLD = pod(ready=False)
+OLD = pod("old", template_hash="old")
+BACKOFF = {"waiting_reason": "CrashLoopBackOff", "restarts": 1, "last_exit": Exit(2, "Error", 5)}
+AGAIN = {"running": True, "restarts": 3, "last_exit": Exit(1, "Error", 5)}
+
+
+def decide(pods, agent=None, rollout=ONE, old=None, drifting=STEADY, now=0, **facts):
+    if isinstance(rollout, Obstacle):
+        rollout, facts["obstacle"] = None, rollout
+    facts = status.Facts("m", 1, rollout, pods, {"a": agent} if agent else {}, **facts)
+    return status.decide(facts, drifting, repair.Decision([], None, repair.IDLE), old or Status(), at(now))
+
+
+def cold(**engine):
+    return [pod(ready=False, engine=engine)]
+
+
+CASES = {
+    "warm": ([pod()], report(), ONE, "Ready Warm"),
+    "silent agent": ([pod()], None, ONE, "Ready Warm"),
+    "warned": ([pod()], report(warnings=["w"]), ONE, "Ready WarmWithWarnings"),
+    "told to serve": ([pod()], report(Phase.FAILED, ready=True), ONE, "Ready ServingCold"),
+    "zero": ([], None, Rollout(0, "new"), "Ready ScaledToZero"),
+    "to zero": ([pod()], None, Rollout(0, "new"), "Reconciling ScalingDown"),
+    "no pod": ([], None, ONE, "Reconciling Pending"),
+    "one of two": ([pod()], report(), Rollout(2, "new"), "Reconciling Pending"),
+    "creating": (cold(waiting_reason="PodInitializing"), None, ONE, "Reconciling Pending"),
+    "starting": ([COLD], report(Phase.STARTING), ONE, "Reconciling Starting"),
+    "warming": ([COLD], report(Phase.WARMING), ONE, "Reconciling Warming"),
+    "before the probe": ([COLD], report(), ONE, "Reconciling Warming"),
+    "asleep": ([COLD], report(Phase.ASLEEP), ONE, "Reconciling Asleep"),
+    "just edited": ([OLD], None, ONE, "Reconciling RollingOut"),
+    "old pod left": ([pod(), OLD], report(), ONE, "Reconciling RollingOut"),
+    "old pod crashes": (
+        [COLD, pod("old", False, BACKOFF, template_hash="old")],
+        report(Phase.STARTING),
+        ONE,
+        "Reconciling Starting",
+    ),
+    "killed once": (cold(**AGAIN | {"restarts": 1}), report(Phase.STARTING), ONE, "Reconciling Starting"),
+    "rare crashes": (cold(**AGAIN | {"last_exit": Exit(1, "", 9000)}), None, ONE, "Reconciling Starting"),
+    "got further": (cold(**AGAIN), report(Phase.WARMING), ONE, "Reconciling Warming"),
+    "between crashes": (cold(**AGAIN), report(Phase.STARTING), ONE, "Stalled Crashing"),
+    "backing off": (cold(**BACKOFF), None, ONE, "Stalled Crashing"),
+    "killed for memory": (
+        cold(**BACKOFF | {"last_exit": Exit(137, "OOMKilled", 9)}),
+        None,
+        ONE,
+        "Stalled OutOfMemory",
+    ),
+    "no image": (cold(waiting_reason="ErrImagePull"), None, ONE, "Stalled ImagePullFailed"),
+    "failed": ([COLD], report(Phase.FAILED), ONE, "Stalled WarmupFailed"),
+    "warm-up kills it": (cold(**BACKOFF), report(Phase.FAILED), ONE, "Stalled WarmupFailed"),
+    "worst pod": (
+        [COLD, pod("b", False, unschedulable="")],
+        None,
+        Rollout(2, "new"),
+        "Stalled Unschedulable",
+    ),
+    "quota": ([], None, replace(ONE, refusal="quota"), "Stalled PodRefused"),
+    "overdue": ([COLD], None, replace(ONE, overdue=True), "Stalled ProgressDeadlineExceeded"),
+    "not applied": ([pod()], report(), Obstacle("NameTaken", "", stalled=True), "Stalled NameTaken"),
+}
+
+
+@pytest.mark.parametrize(("pods", "agent", "rollout", "wanted"), CASES.values(), ids=CASES)
+def test_exactly_one_condition_holds(pods, agent, rollout, wanted):
+    conditions = decide(pods, agent, rollout).conditions
+    assert [f"{each.type} {each.reason}" for each in conditions if each.status == "True"] == [wanted]
+
+
+def test_rollout_with_no_spare_gpu_says_what_to_do():
+    found = decide(
+        [replace(OLD, placed=at(0)), pod(ready=False, unschedulable="Insufficient nvidia.com/gpu")]
+    )
+    assert "spec.rollout.strategy to ReplaceFirst" in found.condition("Stalled").message
+    assert (found.replicas, found.ready_replicas, found.updated_replicas) == (2, 1, 1)
+
+
+def test_same_facts_later_give_the_same_status():
+    first = decide([pod()], report(warnings=["w"]))
+    assert decide([pod()], report(warnings=["w"]), old=first, now=500) == first
+
+
+def test_transition_time_moves_only_with_the_status():
+    warming = decide([COLD], report(Phase.WARMING), old=decide([COLD], report(Phase.STARTING)), now=5)
+    warm = decide([pod()], report(), old=warming, now=9)
+    times = [each.condition("Ready").last_transition_time for each in (warming, warm)]
+    assert times == ["2026-01-01T00:00:00Z", "2026-01-01T00:00:09Z"]
+
+
+def test_each_change_is_announced_once():
+    notices, flushed = [Notice(reason="SuspectArgs", message="s")], Claim("True", "Flushed", "f")
+    warned = report(warnings=["w"])
+    timeline = [
+        ([COLD], report(Phase.WARMING, message="one"), STEADY, ["SuspectArgs!", "Warming"]),
+        ([COLD], report(Phase.WARMING, message="two"), STEADY, []),
+        ([COLD], report(Phase.FAILED), STEADY, ["WarmupFailed!"]),
+        ([pod()], warned, STEADY, ["WarmupWarning!", "WarmWithWarnings"]),
+        ([pod()], warned, flushed, ["Flushed!"]),
+        ([pod()], warned, flushed, []),
+        ([pod()], warned, STEADY, ["Steady"]),
+    ]
+    old = Status()
+    for pods, agent, drifting, wanted in timeline:
+        new = decide(pods, agent, old=old, drifting=drifting, notices=notices)
+        assert [event.reason + "!" * event.warning for event in events.events(old, new)] == wanted
+        old = new
+
+
+def test_text_from_a_pod_is_bounded():
+    found = decide([pod()], report(warnings=[f"{n}\x1b[2J\n" + "é" * 9000 for n in range(99)]))
+    assert len(found.warnings) == 10
+    for text in (found.condition("Ready").message, found.warnings[0].message):
+        assert text.isprintable()
+        assert len(text.encode()) <= 1024
+    assert bounded("short") == "short"
+
+
+def test_pods_that_are_leaving_or_have_ended_do_not_count():
+    items = [
+        {"metadata": {"name": "leaving", "uid": "1", "deletionTimestamp": "2026-01-01T00:00:00Z"}},
+        {"metadata": {"name": "evicted", "uid": "2"}, "status": {"phase": "Failed"}},
+        {"metadata": {"name": "new", "uid": "3"}},
+    ]
+    assert [each.name for each in live_pods(items)] == ["new"]
+
+
+@pytest.mark.parametrize(("observed", "overdue"), [(1, False), (2, True)])
+def test_deployments_verdict_on_an_older_spec_is_ignored(observed, overdue):
+    late = {"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded"}
+    deployment = {
+        "metadata": {"generation": 2},
+        "spec": {"replicas": 1, "template": {"metadata": {}}},
+        "status": {"observedGeneration": observed, "conditions": [late]},
+    }
+    assert rollout(deployment).overdue is overdue
+
+
+@pytest.mark.parametrize(("served", "reasons"), [(8200, []), (None, []), (8000, ["WrongPort"])])
+def test_port_that_only_a_config_file_knows_is_a_warning(served, reasons):
+    engine = EngineSummary(version="1", models=[], tasks=[], max_model_len=1, port=8200, plugin=True)
+    found = decide([pod(served_port=served)], report(engine=engine))
+    assert [warning.reason for warning in found.warnings] == reasons
