@@ -1,28 +1,26 @@
-"""What the commands' tables share."""
+"""Terminal output for `check` and `status`."""
 
 import contextlib
 import os
 import re
 import sys
-import unicodedata
 from collections.abc import Iterator
 from typing import Literal
 
 from rich.console import Console
 
+from glowplug_agent.api.text import sanitise
+
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 
 
 def printable(text: str) -> str:
-    """One line, without what could steer a terminal or turn the text round. For whatever a server sent."""
-    if text.isprintable():
-        return text
-    words = " ".join(_ESCAPES.sub("", text).split())
-    return "".join(letter for letter in words if unicodedata.category(letter) not in ("Cc", "Cf", "Cs"))
+    """Sanitises what a server sent, and leaves out its colour codes."""
+    return sanitise(_ESCAPES.sub("", text))
 
 
 def console(*, stderr: bool = False) -> Console:
-    """It reads no markup in a string. rich itself honours FORCE_COLOR, TERM and COLUMNS."""
+    """Makes a console that reads no markup in text. rich honours FORCE_COLOR, TERM and COLUMNS."""
     stream = sys.stderr if stderr else sys.stdout
     if reconfigure := getattr(stream, "reconfigure", None):
         reconfigure(errors="replace")
@@ -33,7 +31,7 @@ def console(*, stderr: bool = False) -> Console:
 
 @contextlib.contextmanager
 def output() -> Iterator[Console]:
-    """Writes all at once, and without the spaces with which rich fills a table's lines."""
+    """Yields a console whose output is written at the end, without trailing spaces."""
     screen = console()
     with screen.capture() as captured:
         yield screen
