@@ -1,4 +1,4 @@
-"""Tells whether this replica makes progress, and serves that and its metrics."""
+"""Serves the operator's /healthz, /readyz and /metrics."""
 
 import contextlib
 import logging
@@ -9,8 +9,8 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.metrics import disable_created_metrics
 
-from glowplug_operator.controller.handlers import Scope
 from glowplug_operator.kube.cache import Owner
+from glowplug_operator.kube.watch_session import Scope
 from glowplug_operator.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -24,28 +24,30 @@ WATCH_SECONDS = 300.0
 def stall(
     now: float, turns: Mapping[Owner, float], watches: Mapping[Scope, float], active_at: float
 ) -> str | None:
-    """What has stopped, given when each running turn began, each watch last asked, and a request last ended.
+    """Returns why the liveness probe should fail, or None.
 
-    Attempts count, not successes: restarting the operator does not bring an API server back.
+    `turns` holds when each running reconcile began, `watches` when each watch last sent a request, and
+    `active_at` when any request last ended. A failed request counts as progress, since restarting the
+    operator does not bring an API server back.
     """
     for (kind, _), asked_at in watches.items():
         if now - asked_at > WATCH_SECONDS:
             return f"The watch of each {kind} has not been renewed for {now - asked_at:.0f} s."
-    # While requests keep ending, a long turn may only be waiting for its own.
+    # While requests keep ending, a long reconcile may only be waiting for a free connection.
     if now - active_at > STUCK_RECONCILE_SECONDS:
         for (namespace, name, _), began in turns.items():
             if now - began > STUCK_RECONCILE_SECONDS:
-                return f"The turn of {namespace}/{name} has been stuck for {now - began:.0f} s."
+                return f"The reconcile of {namespace}/{name} has been stuck for {now - began:.0f} s."
     return None
 
 
 def _every_address() -> str:
-    """The kubelet probes the pod's first address, and a socket listens on one family only."""
+    """Returns the wildcard address of the pod's first IP family, which is the one the kubelet probes."""
     return "::" if ":" in os.environ.get("POD_IP", "") else "0.0.0.0"
 
 
 def application(stalled: Callable[[], str | None], is_ready: Callable[[], bool]) -> web.Application:
-    """It shares the event loop with the work, so a loop that is blocked fails the probes too."""
+    """Builds the routes. They share the event loop with the reconciles, so a blocked loop fails them."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     process = CollectorRegistry()
     ProcessCollector(registry=process)

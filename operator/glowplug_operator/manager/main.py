@@ -1,4 +1,4 @@
-"""One operator process: it connects, serves its probes, and leads whenever it may."""
+"""Runs one operator process: it connects, serves its probes, and reconciles while it is the leader."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from glowplug_operator.api import names
 from glowplug_operator.controller.agent_scraper import Scraper
-from glowplug_operator.controller.handlers import RETRY_SECONDS, Watches, scopes
+from glowplug_operator.controller.handlers import RETRY_SECONDS, Watches
 from glowplug_operator.controller.injected_pods import InjectedPodsReconciler
 from glowplug_operator.controller.vllmdeployment import Reconciler, Services
 from glowplug_operator.controller.workqueue import Controller
@@ -17,11 +17,12 @@ from glowplug_operator.kube.cache import Cache, Owner
 from glowplug_operator.kube.client import ClusterError, Connection
 from glowplug_operator.kube.cluster import Cluster, path_of
 from glowplug_operator.kube.leader_election import Election, own_identity
+from glowplug_operator.kube.watch_session import scopes
 from glowplug_operator.manager import health
 
 log = logging.getLogger(__name__)
 
-_CURES = {
+_REMEDIES = {
     401: "The API server does not accept these credentials. Log in again.",
     403: "{}. Grant the chart's rules, or pass --namespace.",
     404: f"The cluster has no {names.KIND} CRD. Install the chart, or run `kubectl apply -f crds/`.",
@@ -29,10 +30,12 @@ _CURES = {
 
 
 class StartError(Exception):
-    """The operator cannot start. The message gives the cure."""
+    """The operator cannot start. The message gives the remedy."""
 
 
 class Replica:
+    """One replica of the operator, as the leader or as a standby."""
+
     def __init__(
         self, connection: Connection, agent_image: str, namespaces: Sequence[str], scrape_seconds: float
     ) -> None:
@@ -43,11 +46,11 @@ class Replica:
         self._has_access, self._has_led = False, asyncio.Event()
 
     def _stalled(self) -> str | None:
-        turns = self._controller.turns if self._controller else {}
-        return health.stall(time.monotonic(), turns, self._watches.asked_at, self._connection.active_at)
+        running = self._controller.turns if self._controller else {}
+        return health.stall(time.monotonic(), running, self._watches.asked_at, self._connection.active_at)
 
-    async def _refusal(self) -> ClusterError | None:
-        """None if any namespace can be read. The others are tried again while the operator runs."""
+    async def _access_error(self) -> ClusterError | None:
+        """Returns None if any namespace can be read. The others are retried while the operator runs."""
         errors = []
         for namespace in self._namespaces or (None,):
             try:
@@ -57,19 +60,19 @@ class Replica:
             else:
                 return None
         # An outage may hide a namespace that can be read.
-        return min(errors, key=lambda error: error.code in _CURES)
+        return min(errors, key=lambda error: error.code in _REMEDIES)
 
-    async def _check_access(self, *, patient: bool) -> None:
-        """Without the CRD, kopf would wait in silence for ever."""
-        while error := await self._refusal():
-            if error.code in _CURES or not patient:
-                raise StartError(_CURES.get(error.code, "{}. Check KUBECONFIG.").format(error))
+    async def _check_access(self, *, retries: bool) -> None:
+        """Checks the credentials, the rights and the CRD. Without the CRD, kopf would wait in silence."""
+        while error := await self._access_error():
+            if error.code in _REMEDIES or not retries:
+                raise StartError(_REMEDIES.get(error.code, "{}. Check KUBECONFIG.").format(error))
             log.warning("Waiting for the API server: %s", error)
             await asyncio.sleep(RETRY_SECONDS)
         self._has_access = True
 
     async def _lead(self) -> None:
-        """Each term starts from nothing, since another replica may have led in between."""
+        """Runs one term as the leader. Its cache starts empty, since another may have led meanwhile."""
         cache, scraper = Cache(), Scraper()
         cluster = Cluster(self._connection, cache)
         services = Services(cluster, scraper, self._agent_image)
@@ -79,7 +82,14 @@ class Replica:
                 services, owner.namespace, owner.name
             )
 
-        controller = Controller(cluster, cache, scopes(self._namespaces), reconciler, self._scrape_seconds)
+        controller = Controller(
+            cluster,
+            cache,
+            scopes(self._namespaces),
+            reconciler,
+            self._scrape_seconds,
+            watches_started=self._has_led.is_set(),
+        )
         self._controller = self._watches.listener = controller
         self._has_led.set()
         try:
@@ -96,8 +106,8 @@ class Replica:
                     await stack.enter_async_context(health.serving(app, health_port))
                 except OSError as error:
                     raise StartError(f"{error.strerror}. Choose another --health-port.") from None
-            # Somebody at a terminal wants the error. A replica of the chart's must outlast an outage.
-            await self._check_access(patient=lease is not None)
+            # At a terminal an outage is an error. A replica that the chart runs must wait it out.
+            await self._check_access(retries=lease is not None)
             where = ", ".join(self._namespaces) or "all namespaces"
             log.info("Watching %s at %s", where, self._connection.settings.host)
             if lease:
@@ -108,7 +118,7 @@ class Replica:
                 work = tasks.create_task(self._lead())
             stack.push_async_callback(asyncio.wait, [work])
             stack.callback(work.cancel)
-            # A standby needs no watches. Once started they stay, since kopf cannot be stopped by itself.
+            # A standby needs no watches. Once started they stay, since kopf's shutdown ends every task.
             await self._has_led.wait()
             await self._watches.run(clean_up=stack.aclose)
 
@@ -120,9 +130,10 @@ async def run(
     lease: tuple[str, str] | None,
     health_port: int | None,
 ) -> None:
+    """Runs `glowplug operator` until it is stopped. Raises `StartError`."""
     task = asyncio.current_task()
     assert task is not None
-    # Until kopf starts, and puts its own handlers in their place.
+    # kopf replaces these handlers with its own when it starts.
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:

@@ -1,10 +1,12 @@
-"""The operator's log, as text or JSON. A message is one line of bounded length, whoever wrote its words."""
+"""The operator's log, as text or JSON. Each message is one line of limited length."""
 
 import json
 import logging
 import re
 from contextvars import ContextVar
 from datetime import UTC, datetime
+
+from glowplug_agent.api.text import sanitise
 
 MAX_MESSAGE = 4096
 
@@ -18,8 +20,7 @@ def _bounded(message: str) -> str:
 
 class Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        # Or a pod could forge a line, or send commands to the reader's terminal.
-        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in _bounded(record.message))
+        message = sanitise(_bounded(record.message), escape=True)
         return f"{self.formatTime(record)} {record.levelname} {message}"
 
 
@@ -38,16 +39,30 @@ class Json(logging.Formatter):
         return json.dumps(line)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """kopf logs every failed attempt of a watch, 30 a minute, for as long as a namespace is forbidden."""
-    attempt = record.name.startswith("kopf") and re.match(r"Request attempt #(\d+) failed", str(record.msg))
-    return not attempt or int(attempt[1]) % 30 == 1
+class _OncePerMinute(logging.Filter):
+    """Drops a library's message that it logged within the last minute, numbers apart.
+
+    kopf logs each retry of a failing watch as an error, 30 times a minute, and has no setting for that.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._logged_at: dict[str, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.name.startswith("glowplug"):
+            return True
+        self._logged_at = {text: at for text, at in self._logged_at.items() if record.created - at < 60}
+        text = re.sub(r"\d+", "", record.getMessage())
+        is_new = text not in self._logged_at
+        self._logged_at.setdefault(text, record.created)
+        return is_new
 
 
 def configure(level: str, *, as_json: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(Json() if as_json else Text())
-    handler.addFilter(_is_news)
+    handler.addFilter(_OncePerMinute())
     # Libraries stay at `warning`: below it they log whole objects, which hold users' variables.
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)

@@ -21,6 +21,7 @@ class Api:
 
     def __init__(self):
         self.refusals, self.tries, self.open = [], Counter(), set()
+        self.lists = Counter()
         self.lease, self.last_words = None, defaultdict(asyncio.Queue)
 
     async def handle(self, request):
@@ -31,6 +32,8 @@ class Api:
         if "/namespaces/barred/" in path:
             return web.json_response({"message": "forbidden"}, status=403)
         if "watch" not in request.query:
+            # The check of the operator's rights asks for one item.
+            self.lists[scope] += request.query.get("limit") != "1"
             return web.json_response(self.document(path))
         self.tries[scope] += 1
         if self.tries[scope] <= len(self.refusals):
@@ -107,6 +110,21 @@ async def test_watches_outlast_refusals_ask_only_for_our_objects_and_end_with_th
     assert code == 0
     assert [line for line in log if "exception" in line] == []
     assert set(api.tries) == WANTED
+
+
+async def test_each_scope_is_listed_once_by_kopf_and_once_for_the_cache_and_again_after_a_lost_watch(api):
+    async def listed(counts):
+        while any(api.lists[scope] < count for scope, count in counts.items()):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    await watching(api)
+    await listed(wanted := dict.fromkeys(WANTED, 2))
+    services = path_of("Service", None), WATCHED["Service"]
+    api.last_words[services].put_nowait({"type": "ERROR", "object": {"code": 410}})
+    await listed(wanted := wanted | {services: 4})
+    api.process.terminate()
+    await ended(api)
+    assert {scope: api.lists[scope] for scope in WANTED} == wanted
 
 
 @pytest.mark.parametrize("api", [("-n", "barred", "-n", "open")], indirect=True)
