@@ -255,7 +255,7 @@ spec:
                     type: integer
                   action:
                     default: Report
-                    description: The strongest repair allowed. The gentlest that can help is tried first.
+                    description: The strongest repair allowed. The least disruptive that can help is tried first.
                     enum:
                     - Report
                     - Rewarm
@@ -303,7 +303,8 @@ spec:
                 properties:
                   enabled:
                     default: true
-                    description: Turn it off if you have your own. Otherwise this one gives way, with a warning.
+                    description: Turn it off if you have your own. While another covers the pods, this one covers
+                      none.
                     type: boolean
                   maxUnavailable:
                     default: 1
@@ -397,7 +398,7 @@ spec:
                       description: Why, in one word.
                       type: string
                     message:
-                      description: Why, for a person, with the cure if there is one.
+                      description: Why, for a person, with the remedy if there is one.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -406,6 +407,21 @@ spec:
                     observedGeneration:
                       description: The `metadata.generation` that it describes.
                       type: integer
+                    subject:
+                      description: What drifts, while `Drifting` is true.
+                      required:
+                      - pod
+                      type: object
+                      properties:
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        engine:
+                          type: integer
+                          description: The data-parallel engine. Absent for the whole container.
+                        rank:
+                          type: integer
+                          description: The worker's rank. Absent for the whole container.
               warnings:
                 description: Suspect `args`, and what a Ready pod's warm-up could not do.
                 type: array
@@ -419,7 +435,7 @@ spec:
                       description: The reason of the event that announced it.
                       type: string
                     message:
-                      description: What is wrong, and the cure.
+                      description: What is wrong, and the remedy.
                       type: string
               rollout:
                 required:
@@ -433,7 +449,7 @@ spec:
                     description: The template that is being rolled out.
                     type: string
                   room:
-                    description: How many pods the cluster has had room for.
+                    description: How many pods the cluster has been able to schedule.
                     type: integer
                   replacingFirst:
                     description: True once `Auto` has given up waiting for a spare GPU.
@@ -494,6 +510,7 @@ spec:
                       - Cancelled
                       type: string
                     step:
+                      description: How far it has come.
                       enum:
                       - Ordering
                       - Working
@@ -501,7 +518,6 @@ spec:
                       - Retiring
                       - Checking
                       type: string
-                      description: How far it has come.
                     startedAt:
                       description: When it started.
                       format: date-time
@@ -518,13 +534,13 @@ spec:
                 required:
                 - text
                 type: object
-                description: What became of the annotation `glowplug.dev/repair`.
+                description: The state of the repair asked for by the annotation `glowplug.dev/repair`.
                 properties:
                   text:
                     description: The annotation's value.
                     type: string
                   pods:
-                    description: The pods whose turn is still to come.
+                    description: The pods that are still to be repaired.
                     type: array
                     items:
                       type: string

@@ -1,4 +1,4 @@
-"""The words and figures that the terminal and the page both show."""
+"""Formats the text and figures that the terminal and the HTML page both show."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -31,7 +31,7 @@ LEAST_SPAN_BYTES = 1 << 30
 
 
 def tone(word: str) -> Tone:
-    """Of a phase, a step's outcome or a repair's state."""
+    """Returns the colour class of a phase, a step's outcome or a repair's state."""
     return next((name for name, words in _TONES.items() if word in words), "bad")
 
 
@@ -62,7 +62,7 @@ def workload_facts(workload: Workload) -> list[str]:
 
 
 def troubles(workload: Workload) -> list[Condition]:
-    """The conditions that are not as on a settled resource. Drift is shown with its pod."""
+    """Returns the conditions that differ from a settled resource's. Drift is shown with its pod instead."""
     odd = [each for each in workload.conditions if (each.status == "True") != (each.type == "Ready")]
     # Ready repeats the message of whatever holds it up.
     odd.sort(key=lambda each: each.type != "Ready")
@@ -96,7 +96,7 @@ def warmup_summary(report: WarmupReport) -> str:
 
 
 def notable_steps(report: WarmupReport) -> list[StepReport]:
-    """The three slowest, the proof, and whatever did not pass."""
+    """Returns the three slowest steps, `verify`, and any that did not pass."""
     slowest = sorted((step for step in report.steps if step.seconds >= 1), key=lambda step: -step.seconds)[:3]
     odd = (Outcome.RUNNING, Outcome.WARNING, Outcome.FAILED)
     proved = [step for step in report.steps if step.name == "verify" and step.outcome == Outcome.PASSED]
@@ -104,7 +104,7 @@ def notable_steps(report: WarmupReport) -> list[StepReport]:
 
 
 def problems(report: Report) -> list[str]:
-    """Beside those of the warm-up's steps."""
+    """Lists plugin errors, hangs and late compiles."""
     found = [f"The plugin failed: {error}" for error in report.plugin_errors]
     if report.hangs:
         found.append(f"The engine hung, and was restarted {counted(report.hangs, 'time')}.")
@@ -117,7 +117,7 @@ def problems(report: Report) -> list[str]:
 
 
 def drift_message(pod: PodView) -> str:
-    """Without the pod's name, under which it stands."""
+    """Returns the drift message without the pod's name, which is shown above it."""
     rest = pod.drift.message.removeprefix(f"Pod {pod.name}").lstrip(", ") if pod.drift else ""
     return rest[:1].upper() + rest[1:]
 
@@ -166,7 +166,7 @@ def parts(memory: MemorySplit) -> list[Part]:
 
 @dataclass(frozen=True)
 class Course:
-    """A worker's reserved memory. The points are oldest first, and the last is the present sample."""
+    """A worker's reserved memory over time. The points are oldest first, and the last is the present."""
 
     points: list[Point]
     baseline: int | None
@@ -198,7 +198,7 @@ class Course:
 
 
 def worker_summary(worker: Worker, report: Report) -> str:
-    """In one line, for the ranks after the first, which are seldom unlike it."""
+    """Sums up a worker in one line. It is for the ranks after the first, which seldom differ from it."""
     reserved = f"; reserved {found.summary}" if (found := course(worker)) else ""
     return f"{worker_name(worker, report)}: {memory_summary(worker)}{reserved}"
 

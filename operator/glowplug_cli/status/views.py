@@ -1,4 +1,4 @@
-"""Puts what was read of a workload and its pods together. No I/O, and no clock."""
+"""Combines what was read of a workload and its pods into the model that is shown. No I/O, and no clock."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Group:
 
 
 def group(resources: Sequence[Json], raw_pods: Sequence[Json], name: str | None) -> list[Group]:
-    """`name` picks a workload, or one pod."""
+    """Groups the pods by workload. `name` picks a workload, or one pod."""
     groups: dict[tuple[str, str, Kind], Group] = {}
 
     def of(namespace: str, name: str, kind: Kind) -> Group:
@@ -52,7 +52,7 @@ def group(resources: Sequence[Json], raw_pods: Sequence[Json], name: str | None)
 
 
 def _state(resource: Json) -> tuple[Status, DriftSpec]:
-    """A resource of a later release may hold what this one does not know."""
+    """Reads a resource's status and drift policy, with defaults for what this release cannot parse."""
     status, policy = Status(), DriftSpec()
     with contextlib.suppress(ValidationError):
         status = Status.model_validate(resource.get("status") or {})
@@ -64,10 +64,10 @@ def _state(resource: Json) -> tuple[Status, DriftSpec]:
 def _drift(
     pod: facts.Pod, report: Report | None, status: Status, policy: DriftSpec, now: datetime
 ) -> Drift | None:
-    """The operator's rules, on one report. The operator also waits to see whether a verdict lasts."""
+    """Applies the operator's drift rules to one report, without waiting to see whether a verdict lasts."""
     shown = status.condition("Drifting")
     if report is None:
-        if shown and shown.status == "True" and shown.message.startswith(f"Pod {pod.name},"):
+        if shown and shown.status == "True" and shown.subject and shown.subject.pod == pod.name:
             return Drift(status="True", reason=shown.reason, message=shown.message)
         return None
     if not report.ready:
@@ -98,7 +98,7 @@ def _last_repair(pod: facts.Pod, report: Report | None, status: Status) -> LastR
 
 
 def _as_kubernetes_sees(pod: facts.Pod, raw: Json) -> tuple[str, str]:
-    """A phase and a message, for a pod whose agent cannot speak, or has nothing to go by."""
+    """Returns a phase and a message from the pod's own status, for when its agent has none."""
     if pod.unschedulable is not None:
         return "Unschedulable", pod.unschedulable
     stuck = (each for each in pod.containers if each.waiting_reason not in ("", "PodInitializing"))
@@ -136,7 +136,7 @@ def _pod(raw: Json, answer: Report | str | None, status: Status, policy: DriftSp
 
 
 def workload(group: Group, answers: Mapping[str, Report | str], now: datetime) -> Workload:
-    """`answers` holds, by pod UID, the agent's report or why there is none."""
+    """Builds a workload's view. `answers` holds, by pod UID, the agent's report or why there is none."""
     status, policy = _state(group.resource)
     spec = group.resource.get("spec", {})
     views = [_pod(raw, answers.get(raw["metadata"]["uid"]), status, policy, now) for raw in group.pods]

@@ -1,10 +1,11 @@
-"""How a decision becomes a condition or an event."""
+"""Builds the conditions of a status, and the events that announce them."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from glowplug_operator.api.types import Condition
+from glowplug_agent.api.text import sanitise
+from glowplug_operator.api.types import Condition, Subject
 
 READY, RECONCILING, STALLED, DRIFTING = "Ready", "Reconciling", "Stalled", "Drifting"
 REPAIRING, OUTDATED = "Repairing", "Outdated"
@@ -14,9 +15,12 @@ MAX_MESSAGE_BYTES = 1024
 
 @dataclass(frozen=True)
 class Claim:
+    """What a decision says of one condition. `condition` adds the time and the generation."""
+
     status: Literal["True", "False", "Unknown"]
     reason: str
     message: str
+    subject: Subject | None = None
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,8 @@ class Event:
 
 
 def bounded(text: str) -> str:
-    """Text from pods and from users becomes one printable line of limited length."""
-    line = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * MAX_MESSAGE_BYTES]).split())
-    data = line.encode()
-    if len(data) <= MAX_MESSAGE_BYTES:
-        return line
-    return data[: MAX_MESSAGE_BYTES - 3].decode(errors="ignore") + "..."
+    """Sanitises text, and cuts it to the length that an event can hold."""
+    return sanitise(text, max_bytes=MAX_MESSAGE_BYTES)
 
 
 def timestamp(moment: datetime) -> str:
@@ -49,4 +49,5 @@ def condition(kind: str, claim: Claim, old: Condition | None, generation: int, n
         if old and old.status == claim.status
         else timestamp(now),
         observed_generation=generation,
+        subject=claim.subject,
     )

@@ -1,4 +1,4 @@
-"""The CustomResourceDefinition, made from the models in `api`."""
+"""Builds the CustomResourceDefinition from the models in `types`."""
 
 from pydantic import BaseModel
 
@@ -12,7 +12,7 @@ _KEPT = {
 
 
 def _convert(node: Json, definitions: Json) -> Json:
-    """Kubernetes takes only structural schemas. What has no such form is an error, never dropped."""
+    """Converts pydantic's JSON schema to the structural one that a CRD needs, or raises ValueError."""
     node = {key: value for key, value in node.items() if key != "title" and value is not None}
     if reference := node.pop("$ref", None):
         # A field's description wins over its model's docstring, which is written for developers.

@@ -31,7 +31,7 @@ DRIFT_ACTION_ANNOTATION = f"{GROUP}/drift-action"
 RECORD_ANNOTATION = f"{GROUP}/injected"
 LAYOUT_ANNOTATION = f"{GROUP}/original-layout"
 
-# What the operator notes on a child.
+# What the operator puts on a child.
 APPLIED_ANNOTATION = f"{GROUP}/applied-hash"
 SPEC_ANNOTATION = f"{GROUP}/spec-hash"
 RENDERED_ANNOTATION = f"{GROUP}/rendered-template"

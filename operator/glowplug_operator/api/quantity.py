@@ -1,4 +1,4 @@
-"""Kubernetes' quantities. The client's own parser would load its whole API with it."""
+"""Parses Kubernetes quantities. The client's own parser would import its whole API."""
 
 import re
 from decimal import Decimal
@@ -12,6 +12,6 @@ _SCALES = {"": Decimal(1), "m": Decimal("0.001")} | {
 
 
 def amount(value: Any) -> Any:
-    """The same number for 0.5 and "500m". What is no quantity stays as it is."""
+    """Returns a quantity's value, the same for 0.5 and "500m". Anything else is returned unchanged."""
     match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]{1,2})?)([A-Za-z]*)", str(value))
     return Decimal(match[1]) * _SCALES[match[2]] if match and match[2] in _SCALES else value

@@ -1,4 +1,4 @@
-"""The `VLLMDeployment` resource. The CRD and the field reference are generated from these models."""
+"""The `VLLMDeployment` resource. `make generate` writes the CRD and the field reference from it."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AwareDatetime, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AwareDatetime, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from glowplug_agent.api.config import Lifecycle, Strict, WarmupOptions
 from glowplug_agent.api.errors import InputError, describe
@@ -24,6 +24,7 @@ NAME_RULE = (
 _OBJECT_NAME = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
 _ONE_SOURCE = "give value or valueFrom, not both"
 _SIZE = r"^([0-9]+(\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)$"
+_STORED_SUBJECT = re.compile(r"Pod (?P<pod>[^,]+), (?:engine (?P<engine>\d+), rank (?P<rank>\d+):)?")
 
 
 def _quoted(value: object) -> object:
@@ -107,7 +108,8 @@ class DriftSpec(Strict):
         60, ge=0, le=86400, description="How long a verdict must hold before `Drifting` reports it."
     )
     action: Literal["Report", "Rewarm", "Restart", "Replace"] = Field(
-        "Report", description="The strongest repair allowed. The gentlest that can help is tried first."
+        "Report",
+        description="The strongest repair allowed. The least disruptive that can help is tried first.",
     )
     cooldown_seconds: int = Field(
         1800, ge=0, le=86400, description="How long after one repair ends the next may start."
@@ -136,7 +138,8 @@ class RolloutSpec(Strict):
 
 class BudgetSpec(Strict):
     enabled: bool = Field(
-        True, description="Turn it off if you have your own. Otherwise this one gives way, with a warning."
+        True,
+        description="Turn it off if you have your own. While another covers the pods, this one covers none.",
     )
     max_unavailable: int = Field(
         1, ge=1, le=10000, description="How many pods may be out of the Service for evictions and repairs."
@@ -150,6 +153,7 @@ class BudgetSpec(Strict):
 
 
 class Spec(Strict):
+    # A new field defaults to None: see "Add a spec field" in docs/contributing.md.
     model: Text = Field(
         pattern=r"^[^-\s]",
         max_length=1024,
@@ -208,20 +212,45 @@ class Spec(Strict):
         return self
 
 
+class Subject(Model):
+    """The part of a pod that a drift verdict is about."""
+
+    model_config = ConfigDict(frozen=True)
+
+    pod: str = Field(description="The pod's name.")
+    engine: int | None = Field(None, description="The data-parallel engine. Absent for the whole container.")
+    rank: int | None = Field(None, description="The worker's rank. Absent for the whole container.")
+
+    def __str__(self) -> str:
+        part = "container vllm" if self.rank is None else f"engine {self.engine}, rank {self.rank}"
+        return f"Pod {self.pod}, {part}"
+
+
 class Condition(Model):
     type: str = Field(description="`Ready`, `Reconciling`, `Stalled`, `Drifting`, `Repairing` or `Outdated`.")
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, in one word.")
-    message: str = Field(description="Why, for a person, with the cure if there is one.")
+    message: str = Field(description="Why, for a person, with the remedy if there is one.")
     last_transition_time: str = Field(
         description="When `status` last changed.", json_schema_extra={"format": "date-time"}
     )
     observed_generation: int = Field(description="The `metadata.generation` that it describes.")
+    subject: Subject | None = Field(None, description="What drifts, while `Drifting` is true.")
+
+    @model_validator(mode="after")
+    def _recovers_its_subject(self) -> Self:
+        """An older operator writes no `subject`, and an older CRD drops it. The message then names it."""
+        if self.subject is None and (self.type, self.status) == ("Drifting", "True"):
+            found = _STORED_SUBJECT.match(self.message)
+            self.subject = Subject.model_validate(found.groupdict()) if found else None
+        return self
 
 
 class Notice(Model):
+    """A warning in the status."""
+
     reason: str = Field(description="The reason of the event that announced it.")
-    message: str = Field(description="What is wrong, and the cure.")
+    message: str = Field(description="What is wrong, and the remedy.")
 
 
 REQUESTED = "Requested"
@@ -230,7 +259,7 @@ Result = Literal["Succeeded", "Failed", "Cancelled"]
 
 
 class Action(StrEnum):
-    """The gentlest comes first."""
+    """The repairs, from the least disruptive to the most."""
 
     REWARM = "Rewarm"
     RESTART = "Restart"
@@ -238,6 +267,8 @@ class Action(StrEnum):
 
 
 class Step(StrEnum):
+    """The steps of a running repair. See `policy.repair.steps`."""
+
     ORDERING = "Ordering"
     WORKING = "Working"
     SURGING = "Surging"
@@ -246,6 +277,8 @@ class Step(StrEnum):
 
 
 class Repair(Model):
+    """One repair. It is stored in the status, so that a restarted operator can carry on with it."""
+
     id: str = Field(description="Also the id of the order that the agent gets.")
     action: Action = Field(description="What is done.")
     cause: str = Field(description=f"The verdict, or `{REQUESTED}`.")
@@ -263,14 +296,14 @@ class Repair(Model):
 
 class RepairRequest(Model):
     text: str = Field(description="The annotation's value.")
-    pods: list[str] = Field(default_factory=list, description="The pods whose turn is still to come.")
+    pods: list[str] = Field(default_factory=list, description="The pods that are still to be repaired.")
     repair: str = Field("", description="The id of its latest repair.")
     problem: str = Field("", description="Why it is not carried out.")
 
 
 class RolloutRecord(Model):
     template_hash: str = Field(description="The template that is being rolled out.")
-    room: int = Field(description="How many pods the cluster has had room for.")
+    room: int = Field(description="How many pods the cluster has been able to schedule.")
     replacing_first: bool = Field(description="True once `Auto` has given up waiting for a spare GPU.")
 
 
@@ -294,7 +327,7 @@ class Status(Model):
     rollout: RolloutRecord | None = Field(None, description="Present while pods of an older spec are left.")
     repairs: list[Repair] = Field(default_factory=list, description="Recent repairs, the latest last.")
     repair_request: RepairRequest | None = Field(
-        None, description=f"What became of the annotation `{names.REPAIR_ANNOTATION}`."
+        None, description=f"The state of the repair asked for by the annotation `{names.REPAIR_ANNOTATION}`."
     )
 
     @property
@@ -326,7 +359,7 @@ class Resource(Strict):
 
 
 def _without_nulls(value: Any) -> Any:
-    """The API server drops a null, such as `args:` with nothing after it, except in schemaless fields."""
+    """Drops nulls, such as a bare `args:`, as the API server does outside schemaless fields."""
     if isinstance(value, list):
         return [_without_nulls(item) for item in value]
     if not isinstance(value, dict):
@@ -339,7 +372,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def parse(document: Mapping[str, Any]) -> Resource:
-    """Validates a resource as strictly as the API server does."""
+    """Validates a resource as strictly as the API server does. Raises `InputError`, naming the field."""
     if document.get("apiVersion") != names.API_VERSION:
         raise InputError(f"apiVersion: should be {names.API_VERSION}.")
     fields = _without_nulls({key: value for key, value in document.items() if key != "status"})

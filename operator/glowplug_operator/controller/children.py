@@ -1,4 +1,4 @@
-"""Brings one resource's Deployment, Service and budget up to date."""
+"""Applies one resource's children: its Deployment, Service and PodDisruptionBudget."""
 
 import contextlib
 from collections.abc import Sequence
@@ -30,6 +30,8 @@ _PAUSED = Obstacle("Paused", "Changes are waiting. Set spec.paused to false to a
 
 @dataclass(frozen=True)
 class Outcome:
+    """The state of the children after an update."""
+
     # None if there is no Deployment of ours.
     rollout: facts.Rollout | None = None
     # Why the children are not as the spec says.
@@ -40,7 +42,7 @@ class Outcome:
 
 
 def inputs(status: Status) -> object:
-    """All of a status that shapes the children."""
+    """Returns the parts of a status that the children depend on."""
     return status.rollout, status.overdue_replicas, _being_replaced(status)
 
 
@@ -54,17 +56,17 @@ def _is_owned(child: Json, uid: str | None) -> bool:
 
 
 def _stamped(child: Json) -> Json:
-    """The hash shows a restarted operator that the last apply had no field that this one lacks."""
-    notes = child["metadata"].get("annotations", {}) | {names.APPLIED_ANNOTATION: digest(child)}
-    return child | {"metadata": child["metadata"] | {"annotations": notes}}
+    """Annotates a child with its own hash, by which a restarted operator sees that it need not apply it."""
+    annotations = child["metadata"].get("annotations", {}) | {names.APPLIED_ANNOTATION: digest(child)}
+    return child | {"metadata": child["metadata"] | {"annotations": annotations}}
 
 
 def _fingerprint(child: Json, live: Json) -> str:
-    """Changes when the spec does, and when somebody edits the child."""
+    """Returns a hash that changes when the spec does, and when somebody edits the child."""
     metadata, ours = live["metadata"], child["metadata"]["annotations"]
-    notes = [metadata.get("annotations", {}).get(key) for key in ours]
+    annotations = [metadata.get("annotations", {}).get(key) for key in ours]
     return digest(
-        [ours[names.APPLIED_ANNOTATION], notes, live["spec"], metadata["uid"], metadata.get("labels")]
+        [ours[names.APPLIED_ANNOTATION], annotations, live["spec"], metadata["uid"], metadata.get("labels")]
     )
 
 
@@ -74,10 +76,10 @@ def _was_applied(resource: Resource, status: Status) -> bool:
     return is_current and ready is not None and ready.reason not in _NOT_APPLIED
 
 
-def _steered(
+def _adjusted(
     child: Json, resource: Resource, status: Status, live: Json | None, found: list[facts.Pod]
 ) -> Json:
-    """The Deployment as a rollout or a Replace needs it now."""
+    """Adjusts the Deployment's replicas and strategy for a running rollout or Replace repair."""
     spec = resource.spec
     theirs = live["spec"]["template"]["metadata"].get("annotations", {}) if live else {}
     wanted = facts.template_hash(
@@ -92,22 +94,26 @@ def _steered(
     return child | {"spec": child["spec"] | changes}
 
 
-def _held_back(wanted: Json, live: dict[str, Json]) -> Obstacle | None:
-    def essence(child: Json) -> object:
+def _paused_changes(wanted: Json, live: dict[str, Json]) -> Obstacle | None:
+    """Returns an obstacle if `spec.paused` is holding back a change."""
+
+    def summary(child: Json) -> object:
         annotations = child["spec"]["template"]["metadata"].get("annotations", {})
         return child["spec"]["replicas"], annotations.get(names.TEMPLATE_ANNOTATION)
 
-    is_current = DEPLOYMENT in live and SERVICE in live and essence(live[DEPLOYMENT]) == essence(wanted)
+    is_current = DEPLOYMENT in live and SERVICE in live and summary(live[DEPLOYMENT]) == summary(wanted)
     return None if is_current else _PAUSED
 
 
-def _seen(live: Json, replicas: int) -> facts.Rollout:
+def _rollout_facts(live: Json, replicas: int) -> facts.Rollout:
     seen = facts.rollout(live)
     # An admission policy may quote what it refuses.
     return replace(seen, desired=replicas, refusal=seen.refusal and without_values(seen.refusal, live))
 
 
 class Children:
+    """Keeps one resource's children up to date by server-side apply, and writes only what differs."""
+
     def __init__(
         self, cluster: Cluster, budgets: OtherBudgets, namespace: str, name: str, agent_image: str
     ) -> None:
@@ -119,7 +125,7 @@ class Children:
     async def update(
         self, resource: Resource, status: Status, found: list[facts.Pod], asked: str | None
     ) -> Outcome:
-        """`asked` is the render annotation."""
+        """Applies what differs. `found` are the resource's pods, and `asked` is its render annotation."""
         spec = resource.spec
         self.budget.forget()
         live: dict[str, Json] = {}
@@ -148,8 +154,8 @@ class Children:
                 fresh, spec, running, asked, was_applied=_was_applied(resource, status)
             )
             outdated = kept["spec"]["template"] != fresh["spec"]["template"]
-            wanted = _steered(kept, resource, status, running, found)
-            obstacle = _held_back(wanted, live) if spec.paused else await self._apply(wanted, live)
+            wanted = _adjusted(kept, resource, status, running, found)
+            obstacle = _paused_changes(wanted, live) if spec.paused else await self._apply(wanted, live)
         if DEPLOYMENT not in live:
             return Outcome(None, obstacle, outdated)
         labels = [
@@ -170,11 +176,11 @@ class Children:
                 with contextlib.suppress(ClusterError):
                     await self._set(live, "replicas", spec.replicas + spare)
             for child in (service(resource), *budgets):
-                trouble = await self._apply(child, live)
-                obstacle = obstacle or trouble
+                failure = await self._apply(child, live)
+                obstacle = obstacle or failure
         if obstacle is None:
             self._failures = 0
-        return Outcome(_seen(live[DEPLOYMENT], spec.replicas), obstacle, outdated, notices)
+        return Outcome(_rollout_facts(live[DEPLOYMENT], spec.replicas), obstacle, outdated, notices)
 
     async def _patch(self, kind: str, live: dict[str, Json], change: Json | None) -> None:
         if change:
@@ -209,7 +215,7 @@ class Children:
             self._failures += 1
             if error.code == 401 or self._failures < LASTING_FAILURES:
                 raise ClusterError(error.code, why) from None
-            cure = "Check the API server and its admission webhooks."
-            return Obstacle("ApplyFailing", f"Applying the {kind} keeps failing. {cure} {why}")
+            remedy = "Check the API server and its admission webhooks."
+            return Obstacle("ApplyFailing", f"Applying the {kind} keeps failing. {remedy} {why}")
         self._applied[kind] = _fingerprint(child, live[kind])
         return None

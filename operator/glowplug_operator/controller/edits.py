@@ -1,4 +1,4 @@
-"""Undoes the edits of a child that an apply cannot, since it never removes another manager's fields."""
+"""Builds patches that undo others' edits of a child, whose fields a server-side apply leaves alone."""
 
 from typing import Any
 
@@ -7,14 +7,17 @@ from glowplug_operator.api.types import Json
 
 
 def _replacing(live: Any, wanted: Any) -> Any:
-    """A merge patch. The API server fills in again the defaults that it removes."""
+    """Returns a merge patch that replaces `live`. The API server fills in again the defaults it removes."""
     if not (isinstance(live, dict) and isinstance(wanted, dict)):
         return wanted
     return dict.fromkeys(live) | {key: _replacing(live.get(key), value) for key, value in wanted.items()}
 
 
 def moved_port(live: Json, service: Json) -> Json | None:
-    """Ports are merged by number, so an apply would add a second one of the same name, and be refused."""
+    """Returns a patch that restores the Service's port number, if it was edited.
+
+    Ports are merged by number, so an apply would add a second port of the same name, and be refused.
+    """
     [ours], ports = service["spec"]["ports"], live["spec"].get("ports", [])
     others = [port for port in ports if port.get("name") != ours["name"]]
     keys = [(port["port"], port.get("protocol", "TCP")) for port in ports if port not in others]
@@ -24,7 +27,10 @@ def moved_port(live: Json, service: Json) -> Json | None:
 
 
 def additions(applied: Json, deployment: Json) -> Json | None:
-    """`applied` is the answer to an apply. What a webhook adds belongs to no manager, and starts no fight."""
+    """Returns a patch that removes what another manager added to the pod spec of `applied`.
+
+    What a webhook adds belongs to no manager, so it stays, and there is no update loop.
+    """
     if not any(
         entry["manager"] != names.MANAGER
         and "f:spec" in entry.get("fieldsV1", {}).get("f:spec", {}).get("f:template", {})

@@ -1,4 +1,4 @@
-"""One injected workload's turn. It posts events on the pods, and writes only a willing pod's order."""
+"""Reconciles the pods of one workload that `glowplug inject` has changed."""
 
 import asyncio
 import logging
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class InjectedPodsReconciler:
+    """Reports drift as events on the pods, and orders a Rewarm of those that opt in. It has no status."""
+
     is_blocked = False
     written_version: str | None = None
 
@@ -29,9 +31,9 @@ class InjectedPodsReconciler:
         self._cluster, self._scraper = services.cluster, services.scraper
         self._namespace, self._name = namespace, name
         self._pods: list[Pod] = []
-        self._willing = frozenset[str]()
+        self._opted_in = frozenset[str]()
         # These three are by pod UID.
-        self._suspicions: dict[str, drift.PendingVerdict] = {}
+        self._pending_verdicts: dict[str, drift.PendingVerdict] = {}
         self._announced: dict[str, str] = {}
         self._exhausted: set[str] = set()
         self._awaited: tuple[Pod, Order, datetime] | None = None
@@ -41,10 +43,10 @@ class InjectedPodsReconciler:
         return self._awaited is not None
 
     async def gather(self) -> bool:
-        """Returns False if the workload has no pod left."""
+        """Reads the workload's pods from the cache. Returns False if none is left."""
         items = await self._cluster.injected_pods(self._namespace, self._name)
         self._pods = facts.live_pods(items)
-        self._willing = frozenset(
+        self._opted_in = frozenset(
             item["metadata"]["uid"]
             for item in items
             if item["metadata"].get("annotations", {}).get(names.DRIFT_ACTION_ANNOTATION) == "Rewarm"
@@ -57,10 +59,12 @@ class InjectedPodsReconciler:
         ready = [pod for pod in self._pods if pod.ready]
         answers = await asyncio.gather(*map(self._scraper.read, ready))
         reports = {pod.uid: report for pod, report in zip(ready, answers, strict=True) if report}
-        _, self._suspicions = drift.assess(ready, reports, self._suspicions, None, injected_pods.POLICY, now)
-        choice = injected_pods.choose(self._pods, self._willing, reports, self._suspicions, now)
+        _, self._pending_verdicts = drift.assess(
+            ready, reports, self._pending_verdicts, None, injected_pods.POLICY, now
+        )
+        choice = injected_pods.choose(self._pods, self._opted_in, reports, self._pending_verdicts, now)
 
-        verdicts = drift.tally(ready, reports, self._suspicions)
+        verdicts = drift.tally(ready, reports, self._pending_verdicts)
         metrics.show(self._namespace, self._name, verdicts, exhausted=bool(choice.exhausted))
 
         await self._announce_result(reports, now)
@@ -74,7 +78,7 @@ class InjectedPodsReconciler:
                 await self._post(pod, Event("AttemptsExhausted", message, warning=True), now)
                 self._exhausted.add(pod.uid)
         if choice.order:
-            await self._give(*choice.order, now)
+            await self._send_order(*choice.order, now)
 
     async def _post(self, pod: Pod, event: Event, now: datetime) -> None:
         subject = {"apiVersion": "v1", "kind": "Pod", "namespace": self._namespace, "name": pod.name}
@@ -82,29 +86,29 @@ class InjectedPodsReconciler:
         log.info("%s/%s: %s: %s", self._namespace, pod.name, event.reason, event.message)
 
     async def _announce_verdict(self, pod: Pod, report: Report | None, now: datetime) -> None:
-        suspicion = self._suspicions.get(pod.uid)
-        if suspicion and suspicion.confirmed:
-            verdict = suspicion.finding.verdict.value
+        pending = self._pending_verdicts.get(pod.uid)
+        if pending and pending.confirmed:
+            verdict = pending.finding.verdict.value
             if self._announced.get(pod.uid) != verdict:
-                await self._post(pod, Event(verdict, suspicion.finding.message, warning=True), now)
+                await self._post(pod, Event(verdict, pending.finding.message, warning=True), now)
                 self._announced[pod.uid] = verdict
         elif pod.uid in self._announced and report and report.ready and not drift.blind_spot(pod, report):
             await self._post(pod, Event("Steady", "The pod's memory no longer drifts.", warning=False), now)
             del self._announced[pod.uid]
 
-    async def _give(self, pod: Pod, order: Order, now: datetime) -> None:
+    async def _send_order(self, pod: Pod, order: Order, now: datetime) -> None:
         annotations = {names.ORDER_ANNOTATION: order.model_dump_json()}
         metadata = {"uid": pod.uid, "resourceVersion": pod.version, "annotations": annotations}
         try:
             await self._cluster.patch(INJECTED, self._namespace, pod.name, {"metadata": metadata})
         except ClusterError as error:
-            # The watch brings the change, and with it another turn.
+            # The watch brings the change, and with it another reconcile.
             if error.code in (404, 409):
                 return
             raise
         self._awaited = pod, order, now
         await self.gather()
-        verdict = self._suspicions[pod.uid].finding.verdict.value
+        verdict = self._pending_verdicts[pod.uid].finding.verdict.value
         await self._post(pod, Event("Rewarm", f"Rewarming the pod, which is {verdict}.", warning=False), now)
 
     async def _announce_result(self, reports: Mapping[str, Report], now: datetime) -> None:

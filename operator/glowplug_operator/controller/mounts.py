@@ -1,4 +1,4 @@
-"""Finds out why a pod waits for its volumes. Only the kubelet's events say."""
+"""Reads the kubelet's FailedMount events, which alone say why a pod is waiting for its volumes."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from glowplug_operator.kube.cluster import Cluster, ClusterError
 from glowplug_operator.policy.facts import Pod
 
-# A healthy pod has its volumes and its address by then. It is also the pause between two looks.
+# A healthy pod has its volumes and its address by then. It is also the pause between two reads.
 STUCK_AFTER = timedelta(seconds=10)
 # Replicas mostly lack the same volume.
 MAX_PODS = 3
@@ -26,6 +26,7 @@ class MountFailures:
         return str(newest.get("message", ""))
 
     async def explain(self, pods: Sequence[Pod], now: datetime) -> list[Pod]:
+        """Returns the pods, with `mount_failure` set on those that are stuck."""
         stuck = [pod for pod in pods if pod.placed and not pod.ip and now - pod.placed >= STUCK_AFTER]
         earlier, self._known = self._known, {}
         for pod in stuck[:MAX_PODS]:

@@ -1,4 +1,7 @@
-"""Decides a resource's disruption budget. It gives way to any other, since a pod in two cannot be evicted."""
+"""Decides a resource's PodDisruptionBudget.
+
+A pod that two PDBs cover cannot be evicted, so ours covers no pod while another one overlaps it.
+"""
 
 import asyncio
 import logging
@@ -16,7 +19,7 @@ from glowplug_operator.manifests.budget import budget
 log = logging.getLogger(__name__)
 
 BUDGET = "PodDisruptionBudget"
-# No watch shows other people's, so a namespace's are listed this often.
+# Only our own PDBs are watched, so each namespace's others are listed this often.
 LIST_SECONDS = 30.0
 _TURN_OFF = "or set spec.disruptionBudget.enabled to false."
 
@@ -24,7 +27,7 @@ Labels = Mapping[str, str]
 
 
 def selects(selector: Json | None, labels: Labels) -> bool:
-    """In policy/v1 an empty selector covers every pod, and a missing one none."""
+    """Whether it matches. In policy/v1 an empty one matches every pod, and a missing one none."""
 
     def holds(term: Json) -> bool:
         key, operator = term["key"], term["operator"]
@@ -38,7 +41,7 @@ def selects(selector: Json | None, labels: Labels) -> bool:
 
 
 def _is_ours(raw: Json) -> bool:
-    """Not by its labels, which a user's copy of ours has too."""
+    """Whether a VLLMDeployment owns this PDB. Labels would not tell, since a user's copy has them too."""
     metadata = raw["metadata"]
     owners = metadata.get("ownerReferences", [])
     return any((owner["kind"], owner["name"]) == (names.KIND, metadata["name"]) for owner in owners)
@@ -52,15 +55,17 @@ class _Listed:
 
 
 class OtherBudgets:
+    """A short-lived cache of the PDBs in each namespace that are not ours."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._namespaces = defaultdict[str, _Listed](_Listed)
 
     async def covering(self, namespace: str, pods: Sequence[Labels]) -> str | None:
-        """The name of one that covers any of the pods."""
+        """Returns the name of a PDB that covers any of the pods."""
         listed = self._namespaces[namespace]
         at, age = listed.at, time.monotonic() - listed.at
-        # While one resource makes the list again, the others go by the last, unless that is long past.
+        # While one resource refreshes the list, the others use the previous one, unless it is too old.
         if age >= LIST_SECONDS * (2 if listed.lock.locked() else 1):
             async with listed.lock:
                 if listed.at == at:
@@ -83,23 +88,27 @@ class OtherBudgets:
 
 
 class OwnBudget:
+    """One resource's own PDB."""
+
     def __init__(self, others: OtherBudgets, namespace: str) -> None:
         self._others, self._namespace = others, namespace
-        # The pods for which a rival was last looked for, and its name.
+        # The pod labels of the last decision, and the PDB that overlapped them.
         self._pods: Sequence[Labels] = ()
-        self._rival: str | None = None
+        self._overlapping: str | None = None
 
     def forget(self) -> None:
-        self._pods, self._rival = (), None
+        self._pods, self._overlapping = (), None
 
     async def has_new_rival(self) -> bool:
-        """Whether another budget has begun or ceased to cover the pods since the last decision."""
-        return bool(self._pods) and self._rival != await self._others.covering(self._namespace, self._pods)
+        """Whether another PDB has begun or ceased to overlap ours since the last decision."""
+        return bool(self._pods) and self._overlapping != await self._others.covering(
+            self._namespace, self._pods
+        )
 
     async def decide(
         self, resource: Resource, overdue: int, pods: Sequence[Labels], *, exists: bool, is_taken: bool
     ) -> tuple[list[Json], list[Notice]]:
-        """The budget to apply, if any, and why it does not count, if it does not."""
+        """Returns the PDB to apply, if any, and a warning if it cannot cover the pods."""
         if not resource.spec.disruption_budget.enabled:
             return [budget(resource, overdue)] if exists else [], []
         if is_taken:
@@ -108,12 +117,12 @@ class OwnBudget:
                 f"none. Delete it, {_TURN_OFF}"
             )
             return [], [Notice(reason="BudgetNameTaken", message=message)]
-        self._pods, self._rival = pods, await self._others.covering(self._namespace, pods)
-        if self._rival is None:
+        self._pods, self._overlapping = pods, await self._others.covering(self._namespace, pods)
+        if self._overlapping is None:
             return [budget(resource, overdue)], []
         outcome = "gives way only while spec.paused is false" if resource.spec.paused else "covers none"
         message = (
-            f"The {BUDGET} {self._rival} covers these pods, and a pod that is in two budgets cannot be "
-            f"evicted. glowplug's own {outcome}. Delete {self._rival}, {_TURN_OFF}"
+            f"The {BUDGET} {self._overlapping} covers these pods, and a pod that is in two budgets cannot be "
+            f"evicted. glowplug's own {outcome}. Delete {self._overlapping}, {_TURN_OFF}"
         )
         return [budget(resource, overdue, gives_way=True)], [Notice(reason="BudgetOverlaps", message=message)]

@@ -1,4 +1,8 @@
-"""One resource's turn: gather the facts, apply the children, decide, write what changed, and then act."""
+"""Reconciles one VLLMDeployment.
+
+`gather` reads the cache and applies the children. `report` scrapes the agents, asks `policy`, writes the
+status if it changed, and only then annotates pods, so that a restarted operator knows what it had begun.
+"""
 
 import asyncio
 import functools
@@ -31,10 +35,10 @@ log = logging.getLogger(__name__)
 
 # A Ready pod's last report stands for this long, so that one lost scrape changes no condition.
 REPORT_LIFETIME = timedelta(seconds=30)
-# For a quota to be given back what a pod has used.
+# How long a ResourceQuota takes to release what a deleted pod used.
 QUOTA_LAG = timedelta(seconds=2)
-# What was read has changed or gone since.
-_OVERTAKEN = (404, 409)
+# The object was changed or deleted after we read it.
+_CONFLICTS = (404, 409)
 # Only a write shows whether the CRD has been upgraded.
 CRD_RECHECK = timedelta(seconds=60)
 _CRD_OUTDATED = types.Notice(
@@ -46,6 +50,8 @@ _CRD_OUTDATED = types.Notice(
 
 @dataclass(frozen=True)
 class Services:
+    """What all the reconcilers of one term as the leader share."""
+
     cluster: Cluster
     scraper: Scraper
     agent_image: str
@@ -56,6 +62,8 @@ class Services:
 
 
 class Reconciler:
+    """Reconciles one VLLMDeployment, and remembers what must last from one reconcile to the next."""
+
     def __init__(self, services: Services, namespace: str, name: str) -> None:
         self._services, self._cluster = services, services.cluster
         self._namespace, self._name = namespace, name
@@ -71,25 +79,26 @@ class Reconciler:
         self._facts: status.Facts | None = None
         self._is_stale = False
         self._reports: dict[str, tuple[Report, datetime]] = {}
-        self._suspicions: dict[str, drift.PendingVerdict] = {}
+        self._pending_verdicts: dict[str, drift.PendingVerdict] = {}
         self._departures: list[datetime] = []
         self._watched_since: datetime | None = None
         self._written_at = LONG_AGO
-        self._drops_records: bool | None = None
+        self._crd_is_outdated: bool | None = None
         self._was_leaving = False
         self._freed_at = self._retried_for = LONG_AGO
-        # The resource's version after our own last write, whose echo needs no turn.
+        # The resource's version after our own last write, whose watch event needs no reconcile.
         self.written_version: str | None = None
 
     @property
     def is_blocked(self) -> bool:
-        """No watch tells when a foreign object is deleted or an admission rule is lifted."""
+        """Whether the children cannot be applied. No watch event says when that ends, so it is polled."""
         obstacle = self._facts.obstacle if self._facts else None
         return obstacle is not None and obstacle.reason != "Paused"
 
     @property
     def has_pods_on_the_way(self) -> bool:
-        if self._status.running_repair or self._owes_a_retry():
+        """Whether a pod is starting or a repair is running, so that the agents are scraped more often."""
+        if self._status.running_repair or self._needs_quota_retry():
             return True
         return self._facts is not None and any(pod.ip and not pod.ready for pod in self._facts.pods)
 
@@ -107,8 +116,8 @@ class Reconciler:
             self._status = types.Status.model_validate(raw.get("status", {}))
         except ValidationError:
             self._status = types.Status()
-        if self._drops_records is None:
-            self._drops_records = _CRD_OUTDATED in self._status.warnings
+        if self._crd_is_outdated is None:
+            self._crd_is_outdated = any(each.reason == _CRD_OUTDATED.reason for each in self._status.warnings)
         items = await self._cluster.pods(self._namespace, self._name)
         items = [item for item in items if is_ours(item, self._name)]
         found, self._departures = live_pods(items), departures(items)
@@ -124,8 +133,8 @@ class Reconciler:
                 rollout_policy=spec.rollout,
                 budget_policy=spec.disruption_budget,
             )
-            asked = annotations.get(names.RENDER_ANNOTATION)
-            outcome = await self._children.update(resource, self._status, found, asked)
+            render_request = annotations.get(names.RENDER_ANNOTATION)
+            outcome = await self._children.update(resource, self._status, found, render_request)
         except InputError as error:
             outcome = children.Outcome(obstacle=Obstacle("InvalidSpec", str(error), stalled=True))
         self._facts = replace(
@@ -140,32 +149,33 @@ class Reconciler:
         return True
 
     async def report(self, now: datetime) -> None:
-        """Scrapes the pods that `gather` last found. It writes only if something is to be done."""
+        """Scrapes the pods that `gather` last found, decides, and writes whatever has changed."""
         if (self._is_stale or await self._children.budget.has_new_rival()) and not await self.gather():
             return
         facts, old = await self._observe(now), self._status
-        if self._drops_records:
+        if self._crd_is_outdated:
             facts = replace(facts, frozen=True, notices=[_CRD_OUTDATED, *facts.notices])
         policy = self._spec.drift if self._spec else types.DriftSpec()
-        drifting, self._suspicions = drift.assess(
-            facts.pods, facts.reports, self._suspicions, old.condition(DRIFTING), policy, now
+        drifting, self._pending_verdicts = drift.assess(
+            facts.pods, facts.reports, self._pending_verdicts, old.condition(DRIFTING), policy, now
         )
         try:
             decision = await self._decide_repairs(facts, now)
-            self._show(facts, decision)
-            await self._record(old, status.decide(facts, drifting, decision, old, now), now)
-            if not self._drops_records:
+            self._export_metrics(facts, decision)
+            await self._write_status(old, status.decide(facts, drifting, decision, old, now), now)
+            if not self._crd_is_outdated:
                 await self._annotate(facts.pods, decision)
             await self._retry_refused_pods(now)
         except ClusterError as error:
-            if error.code not in _OVERTAKEN:
+            if error.code not in _CONFLICTS:
                 raise
-            # The watch brings the change, and with it another turn.
+            # The watch brings the change, and with it another reconcile.
             self._is_stale = True
         if children.inputs(old) != children.inputs(self._status):
             await self.gather()
 
     async def _observe(self, now: datetime) -> status.Facts:
+        """Returns the gathered facts, with the agents' reports added."""
         assert self._facts is not None
         facts = self._facts
         answers = await asyncio.gather(*map(self._services.scraper.read, facts.pods))
@@ -191,7 +201,7 @@ class Reconciler:
 
     async def _decide_repairs(self, facts: status.Facts, now: datetime) -> repair.Decision:
         old, progress = self._status, facts.progress
-        if self._drops_records:
+        if self._crd_is_outdated:
             return repair.Decision([], None, Claim("False", _CRD_OUTDATED.reason, _CRD_OUTDATED.message))
         if self._spec is None or progress is None:
             claim = Claim("False", "SpecNotApplied", "See the Ready condition.")
@@ -201,9 +211,9 @@ class Reconciler:
         silent = {uid for uid, (_, seen) in self._reports.items() if seen != now}
         since = self._watched_since = self._watched_since or now.replace(microsecond=0)
         fleet = Fleet(
-            self._spec, progress, facts.reports, self._suspicions, silent, since, facts.obstacle is None
+            self._spec, progress, facts.reports, self._pending_verdicts, silent, since, facts.obstacle is None
         )
-        # A version is written over only once, so it is an id that no other repair of this resource has.
+        # Only one write can succeed against a resourceVersion, so it is a unique id for a new repair.
         try:
             return repair.decide(fleet, old, self._request, self._version, now)
         except DryRunNeededError as needed:
@@ -211,28 +221,29 @@ class Reconciler:
             return repair.decide(fleet, old, self._request, self._version, now)
 
     async def _try_eviction(self, pod: Pod) -> str:
+        """Dry-runs an eviction. Returns the API server's objection, or an empty string."""
         try:
             await self._cluster.try_eviction(self._namespace, pod.name, pod.uid)
         except ClusterError as error:
-            if error.code in (0, 401, *_OVERTAKEN):
+            if error.code in (0, 401, *_CONFLICTS):
                 raise
             return str(error) or f"HTTP {error.code}"
         return ""
 
-    def _show(self, facts: status.Facts, decision: repair.Decision) -> None:
+    def _export_metrics(self, facts: status.Facts, decision: repair.Decision) -> None:
         # The name may be an injected Deployment's, whose series these would overwrite.
         if facts.obstacle and facts.obstacle.reason == "NameTaken":
             return
-        verdicts = drift.tally(facts.pods, facts.reports, self._suspicions)
+        verdicts = drift.tally(facts.pods, facts.reports, self._pending_verdicts)
         metrics.show(self._namespace, self._name, verdicts, exhausted=decision.claim.reason in EXHAUSTED)
 
-    async def _record(self, old: types.Status, new: types.Status, now: datetime) -> None:
-        if new == old and not (self._drops_records and now - self._written_at >= CRD_RECHECK):
+    async def _write_status(self, old: types.Status, new: types.Status, now: datetime) -> None:
+        if new == old and not (self._crd_is_outdated and now - self._written_at >= CRD_RECHECK):
             return
-        # With the version, nothing is decided on a spec or a status that somebody has changed since.
+        # With the version as a precondition, the write fails if the decision was based on a stale object.
         written = await self._cluster.write_status(self._owner, new.model_dump(mode="json"), self._version)
-        self._written_at, self._drops_records = now, "repairs" not in written["status"]
-        self._status = new = types.Status.model_validate(written["status"]) if self._drops_records else new
+        self._written_at, self._crd_is_outdated = now, "repairs" not in written["status"]
+        self._status = new = types.Status.model_validate(written["status"]) if self._crd_is_outdated else new
         self._version = self.written_version = written["metadata"]["resourceVersion"]
         if status.begins_to_replace(old.rollout, new.rollout):
             self._freed_at = now
@@ -252,13 +263,13 @@ class Reconciler:
                 metadata = {"uid": pod.uid, "resourceVersion": pod.version, "annotations": changes}
                 await self._cluster.patch("Pod", self._namespace, pod.name, {"metadata": metadata})
 
-    def _owes_a_retry(self) -> bool:
+    def _needs_quota_retry(self) -> bool:
         progress = self._facts.progress if self._facts and not self._facts.frozen else None
         return progress is not None and progress.is_over_quota and self._retried_for != self._freed_at
 
     async def _retry_refused_pods(self, now: datetime) -> None:
-        """A refused ReplicaSet backs off for up to 17 minutes, but wakes if its Deployment is annotated."""
-        if self._owes_a_retry() and now - self._freed_at >= QUOTA_LAG:
+        """Annotates the Deployment once quota is freed. Its ReplicaSet backs off for up to 17 minutes."""
+        if self._needs_quota_retry() and now - self._freed_at >= QUOTA_LAG:
             change = {"metadata": {"annotations": {names.RETRY_ANNOTATION: timestamp(now)}}}
             await self._cluster.patch("Deployment", self._namespace, self._name, change)
             self._retried_for = self._freed_at

@@ -1,4 +1,4 @@
-"""Says why a pod is not Ready. No I/O, and no clock."""
+"""Explains why a pod is not Ready."""
 
 import re
 from dataclasses import dataclass
@@ -20,21 +20,23 @@ _KINDS = {"secret": "Secret", "configmap": "ConfigMap", "persistentvolumeclaim":
 
 @dataclass(frozen=True)
 class Obstacle:
+    """Why a resource is not Ready: the reason and the message of its condition."""
+
     reason: str
     message: str
     # True if waiting will not help.
     stalled: bool = False
 
 
-def _with_cure(complaint: str) -> str:
-    """For the words of the scheduler and the kubelet."""
-    complaint = f"{complaint.strip().rstrip('.')}."
-    if missing := _MISSING.search(complaint):
+def _with_remedy(message: str) -> str:
+    """Adds a remedy, if one is known, to a message from the scheduler or the kubelet."""
+    message = f"{message.strip().rstrip('.')}."
+    if missing := _MISSING.search(message):
         what = f"{_KINDS[missing[1]]} {missing[2]}"
-        return f"{complaint} Create the {what} in this namespace, or correct its name."
-    if f"Insufficient {names.GPU_RESOURCE}" in complaint:
-        return f"{complaint} Free or add GPUs, lower spec.gpus, or check that NVIDIA's device plugin runs."
-    return complaint
+        return f"{message} Create the {what} in this namespace, or correct its name."
+    if f"Insufficient {names.GPU_RESOURCE}" in message:
+        return f"{message} Free or add GPUs, lower spec.gpus, or check that NVIDIA's device plugin runs."
+    return message
 
 
 def _keeps_exiting(container: Container) -> bool:
@@ -44,15 +46,15 @@ def _keeps_exiting(container: Container) -> bool:
     return container.restarts > 1 and ended is not None and ended.ran_seconds < _STABLE_SECONDS
 
 
-def _container_trouble(pod: Pod, container: Container, report: Report | None) -> Obstacle | None:
+def _container_failure(pod: Pod, container: Container, report: Report | None) -> Obstacle | None:
     where = f"Container {container.name} of pod {pod.name}"
     if container.waiting_reason in _PULL_FAILURES:
         # The kubelet alternates between two messages, and each change would be a write.
         field = {names.ENGINE_CONTAINER: "spec.image", names.AGENT_CONTAINER: "the chart's image values"}
-        cure = f"Check {field.get(container.name, 'its name')}, and imagePullSecrets in spec.podTemplate."
-        return Obstacle("ImagePullFailed", f"{where} cannot pull its image. {cure}", stalled=True)
+        remedy = f"Check {field.get(container.name, 'its name')}, and imagePullSecrets in spec.podTemplate."
+        return Obstacle("ImagePullFailed", f"{where} cannot pull its image. {remedy}", stalled=True)
     if container.waiting_reason in _CREATE_FAILURES:
-        why = _with_cure(container.waiting_message)
+        why = _with_remedy(container.waiting_message)
         return Obstacle("ContainerNotCreated", f"{where} cannot start: {why}", stalled=True)
 
     ended = container.last_exit
@@ -76,17 +78,17 @@ def _container_trouble(pod: Pod, container: Container, report: Report | None) ->
 
 def diagnose(pod: Pod, report: Report | None) -> Obstacle:
     if pod.unschedulable is not None:
-        why = _with_cure(pod.unschedulable.partition(" preemption:")[0])
+        why = _with_remedy(pod.unschedulable.partition(" preemption:")[0])
         return Obstacle("Unschedulable", f"Pod {pod.name} fits no node: {why}", stalled=True)
     # Other failures to mount, such as a slow disk's, mostly pass.
     if _MISSING.search(pod.mount_failure):
-        return Obstacle("VolumeMissing", f"Pod {pod.name}: {_with_cure(pod.mount_failure)}", stalled=True)
+        return Obstacle("VolumeMissing", f"Pod {pod.name}: {_with_remedy(pod.mount_failure)}", stalled=True)
     # This comes before a crash, since a warm-up that killed the engine knows why.
     if report is not None and report.phase is Phase.FAILED and not report.ready:
         return Obstacle("WarmupFailed", f"Pod {pod.name}: {report.message}", stalled=True)
     for container in pod.containers:
-        if trouble := _container_trouble(pod, container, report):
-            return trouble
+        if failure := _container_failure(pod, container, report):
+            return failure
     if not pod.container(names.ENGINE_CONTAINER).running:
         hint = pod.mount_failure or f"If this lasts, see `kubectl describe pod {pod.name}`."
         return Obstacle("Pending", f"Pod {pod.name} is waiting for its images, volumes or containers. {hint}")

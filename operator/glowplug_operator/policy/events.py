@@ -1,4 +1,4 @@
-"""One event for each change. They follow from the stored status, so a restarted operator repeats none."""
+"""Decides which events to post, by comparing the stored status with the new one. A restart repeats none."""
 
 from collections.abc import Iterator
 
@@ -8,9 +8,9 @@ from glowplug_operator.policy import repair
 from glowplug_operator.policy.repair.choice import EXHAUSTED
 from glowplug_operator.policy.status import begins_to_replace
 
-# What a new resource is at first is no news, and a thousand of them would be a thousand writes.
+# A new resource's first state gets no event: a thousand new resources would cost a thousand writes.
 _FIRST_REASONS = ("Pending", "ScaledToZero")
-# The verdict's event, or the warning's, has said it all.
+# These get no event, since the verdict or the warning already had one.
 _SILENT_REASONS = ("Idle", "NotAllowed", "CRDOutdated")
 
 
@@ -29,7 +29,7 @@ def _of_readiness(old: Status, new: Status) -> Iterator[Event]:
     ready, is_stalled = _condition(new, READY), _condition(new, STALLED).status == "True"
     if old.condition(READY) is None and ready.reason in _FIRST_REASONS:
         return
-    # A second failure for the same reason is news if the spec was edited in between.
+    # A second failure for the same reason gets an event if the spec was edited in between.
     if _has_new_reason(old, new, READY) or (
         is_stalled and old.observed_generation != new.observed_generation
     ):
@@ -38,8 +38,7 @@ def _of_readiness(old: Status, new: Status) -> Iterator[Event]:
 
 def _of_drift(old: Status, new: Status) -> Iterator[Event]:
     was, drifting = old.condition(DRIFTING), _condition(new, DRIFTING)
-    # A verdict's message begins with its pod and rank.
-    has_moved = was is not None and was.message.partition(":")[0] != drifting.message.partition(":")[0]
+    has_moved = was is not None and was.subject != drifting.subject
     if drifting.status == "True" and (has_moved or _has_new_reason(old, new, DRIFTING)):
         yield Event(drifting.reason, drifting.message, warning=True)
     elif was and was.status == "True" and drifting.status == "False":

@@ -1,4 +1,4 @@
-"""The facts that the operator keeps about a Deployment and its pods."""
+"""Extracts the facts that decisions need from a raw Deployment and its pods."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -51,7 +51,7 @@ class Pod:
     placed: datetime | None = None
     # The kubelet's explanation, if the pod is stuck waiting for its volumes.
     mount_failure: str = ""
-    # False for a pod of a release that had no repairs.
+    # False if the pod has no downward API file for orders, so that its agent cannot be asked for a repair.
     takes_orders: bool = True
     order: str = ""
     deletion_cost: str = ""
@@ -63,6 +63,8 @@ class Pod:
 
 @dataclass(frozen=True)
 class Rollout:
+    """The state of a Deployment."""
+
     desired: int
     template_hash: str
     # The ReplicaSet's explanation, if it may not create a pod.
@@ -118,7 +120,7 @@ def _time(text: str | None, default: datetime = LONG_AGO) -> datetime:
 
 
 def template_hash(metadata: Json) -> str:
-    """Of a pod or a template. `kubectl rollout restart` makes another template of the same rendering."""
+    """Identifies the template of a pod or a Deployment. `kubectl rollout restart` changes it too."""
     annotations = metadata.get("annotations", {})
     parts = (annotations.get(names.TEMPLATE_ANNOTATION), annotations.get(names.RESTARTED_ANNOTATION))
     return "@".join(part[:64] for part in parts if part)
@@ -151,7 +153,7 @@ def _pod(raw: Json) -> Pod:
 
 
 def is_ours(raw: Json, name: str) -> bool:
-    """Anybody can give a pod the label, and a pod that was taken from its ReplicaSet keeps it."""
+    """Whether the resource's ReplicaSet owns the pod. The label is not enough, since anybody can set it."""
     metadata = raw["metadata"]
     owner = ("ReplicaSet", f"{name}-{metadata.get('labels', {}).get('pod-template-hash')}", True)
     return any(
@@ -165,7 +167,7 @@ def _has_ended(raw: Json) -> bool:
 
 
 def live_pods(items: list[Json]) -> list[Pod]:
-    """Leaves out the pods that are being deleted or have ended, as a ReplicaSet does."""
+    """Returns the pods, without those that are terminating or have ended, as a ReplicaSet counts them."""
     return [
         _pod(raw)
         for raw in sorted(items, key=lambda raw: raw["metadata"]["name"])
@@ -174,7 +176,7 @@ def live_pods(items: list[Json]) -> list[Pod]:
 
 
 def departures(items: list[Json]) -> list[datetime]:
-    """For each pod that is being deleted and still holds its GPUs, when its grace period ends."""
+    """Returns when the grace period ends, for each terminating pod that still holds its GPUs."""
     return [
         _time(raw["metadata"]["deletionTimestamp"])
         for raw in items

@@ -1,4 +1,4 @@
-"""Decides how a rollout gets room for its new pods, and who holds up evictions. No I/O, and no clock."""
+"""Decides whether a rollout surges or replaces a pod first, and which pods the PDB stops waiting for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from glowplug_operator.api.types import BudgetSpec, RolloutRecord, RolloutSpec, 
 from glowplug_operator.policy.diagnosis import Obstacle
 from glowplug_operator.policy.facts import LONG_AGO, Pod, Rollout
 
-# For the scheduler or a ReplicaSet to make use of the room that a pod has left.
+# How long the scheduler or a ReplicaSet gets to use the GPUs or the quota that a deleted pod has freed.
 HANDOVER = timedelta(seconds=30)
 
 
@@ -18,7 +18,7 @@ class Progress:
 
     rollout: Rollout
     pods: Sequence[Pod]
-    # Pods that drain, and still hold their GPUs.
+    # Terminating pods, which still hold their GPUs.
     leaving: int = 0
     # When there last was such a pod, or one was told to leave.
     freed_at: datetime = LONG_AGO
@@ -34,7 +34,7 @@ class Progress:
 
     @property
     def starved_since(self) -> datetime | None:
-        """Since when a pod of the present spec has had no node, or no quota."""
+        """Since when a pod of the present spec has been unschedulable, or refused by a quota."""
         new = [pod for pod in self.pods if pod.template_hash == self.rollout.template_hash]
         times = [pod.created for pod in new if pod.unschedulable is not None]
         return min([*times, self.rollout.refused_since] if self.is_over_quota else times, default=None)
@@ -43,6 +43,7 @@ class Progress:
         return self.leaving > 0 or now - self.freed_at < HANDOVER
 
     def has_waited_in_vain(self, policy: RolloutSpec, now: datetime) -> bool:
+        """Whether an extra pod has found no node or quota for `rollout.surgeWaitSeconds`."""
         since = self.starved_since
         if since is None or self.is_freeing_room(now):
             return False
@@ -52,19 +53,20 @@ class Progress:
 def track(
     progress: Progress, policy: RolloutSpec, before: RolloutRecord | None, served: int, now: datetime
 ) -> RolloutRecord | None:
-    """`served` is the number of Ready pods at the last look, since which some may have gone."""
+    """Returns the new `status.rollout`. `served` is how many pods were Ready at the last reconcile."""
     if not progress.is_rolling_out:
         return None
     desired, wanted = progress.rollout.desired, progress.rollout.template_hash
     placed = sum(pod.placed is not None for pod in progress.pods)
-    # It never shrinks, or each new version that fits no node would cost one more old pod.
+    # How many pods the cluster has room for. If this could shrink, each further unschedulable version would
+    # take down one more old pod.
     room = min(desired, max(placed, before.room) if before else max(placed + progress.leaving, served))
-    # The cure for a version that has failed after replacing first does not wait all over again.
+    # If a version failed after replacing first, the version that corrects it does not wait to surge.
     has_failed = any(not pod.ready and pod.template_hash != wanted for pod in progress.pods)
     replacing = (
         before is not None and before.replacing_first and (before.template_hash == wanted or has_failed)
     )
-    # The only pod may go if it has not served during the whole wait, as when the new spec is its cure.
+    # The only pod may go if it has not served during the whole wait, as when the new spec corrects it.
     cutoff = now - timedelta(seconds=policy.surge_wait_seconds)
     is_down = all(not pod.ready and pod.ready_changed <= cutoff for pod in progress.pods if pod.placed)
     if progress.has_waited_in_vain(policy, now) and (room > 1 or is_down):
@@ -75,7 +77,7 @@ def track(
 
 
 def max_unavailable(spec: Spec, record: RolloutRecord | None, wanted: str, pods: Sequence[Pod]) -> int:
-    """The Deployment's, for the template with the hash `wanted`. With 0 it surges."""
+    """Returns the Deployment's maxUnavailable for the template with the hash `wanted`. With 0 it surges."""
     if spec.rollout.strategy != "ReplaceFirst":
         if spec.rollout.strategy == "Surge" or record is None or record.template_hash != wanted:
             return 0
@@ -95,20 +97,23 @@ def explain_wait(
     if record is None or policy.strategy == "ReplaceFirst" or (record.replacing_first and record.room > 1):
         return why
     if policy.strategy == "Surge":
-        cure = "Surge needs room for one more pod. Make room, or change spec.rollout.strategy."
-        return replace(why, message=f"{cure} {why.message}")
+        remedy = "Surge needs room for one more pod. Make room, or change spec.rollout.strategy."
+        return replace(why, message=f"{remedy} {why.message}")
     if not progress.has_waited_in_vain(policy, now):
         plan = f"The rollout waits up to {policy.surge_wait_seconds} s for room for one more pod."
         return Obstacle("WaitingForRoom", f"{plan} {why.message}")
-    cure = (
+    remedy = (
         "There is no room for a second pod, and replacing the only one would stop the service. "
         "Make room, or accept the outage by setting spec.rollout.strategy to ReplaceFirst."
     )
-    return Obstacle("NeedsReplaceFirst", f"{cure} {why.message}", stalled=True)
+    return Obstacle("NeedsReplaceFirst", f"{remedy} {why.message}", stalled=True)
 
 
 def overdue_pods(progress: Progress, policy: BudgetSpec, now: datetime) -> int:
-    """A pod that is not coming back would use up the budget, and block the others' eviction for ever."""
+    """Counts the pods that have been unready or refused for `disruptionBudget.waitSeconds`.
+
+    The PDB allows that many more disruptions, or such a pod would block the others' eviction for ever.
+    """
     rollout, pods = progress.rollout, progress.pods
     cutoff = now - timedelta(seconds=policy.wait_seconds)
     overdue = sum(not pod.ready and pod.ready_changed <= cutoff for pod in pods)

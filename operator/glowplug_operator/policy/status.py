@@ -1,4 +1,4 @@
-"""Decides a resource's status, and the events that announce it. No I/O, and no clock."""
+"""Decides a resource's status from the facts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -37,6 +37,8 @@ _OUTDATED = Claim(
 
 @dataclass(frozen=True)
 class Facts:
+    """All that a reconcile has learnt of one resource."""
+
     name: str
     generation: int
     # None if there is no Deployment of ours, and then there is an `obstacle`.
@@ -67,7 +69,7 @@ def _current(facts: Facts) -> list[Pod]:
 
 
 def _obstacle(facts: Facts, record: RolloutRecord | None, now: datetime) -> Obstacle | None:
-    """What stands between the pods and the spec. Pods of an older spec are leaving, and not blamed."""
+    """Returns why the resource is not Ready. Pods of an older spec are ignored, since they are leaving."""
     progress, current = facts.progress, _current(facts)
     if facts.obstacle or progress is None:
         return facts.obstacle
@@ -87,10 +89,10 @@ def _obstacle(facts: Facts, record: RolloutRecord | None, now: datetime) -> Obst
 
     found = []
     for pod in (pod for pod in current if not pod.ready):
-        trouble = diagnose(pod, facts.reports.get(pod.uid))
+        why = diagnose(pod, facts.reports.get(pod.uid))
         if pod.gated:
-            trouble = Obstacle("WaitingForRoom", f"Pod {pod.name} is held by a scheduling gate.")
-        found.append(trouble if pod.unschedulable is None else lack_of_room(trouble))
+            why = Obstacle("WaitingForRoom", f"Pod {pod.name} is held by a scheduling gate.")
+        found.append(why if pod.unschedulable is None else lack_of_room(why))
     worst = max(found, key=lambda obstacle: obstacle.stalled, default=None)
     if worst and (worst.stalled or not progress.rollout.overdue):
         return worst
@@ -135,6 +137,7 @@ def begins_to_replace(old: RolloutRecord | None, new: RolloutRecord | None) -> b
 
 
 def decide(facts: Facts, drifting: Claim, repairs: repair.Decision, old: Status, now: datetime) -> Status:
+    """Returns the new status, given the decisions on drift and repairs."""
     record, overdue = old.rollout, old.overdue_replicas
     if (progress := facts.progress) and not facts.frozen:
         overdue = rollout.overdue_pods(progress, facts.budget_policy, now)

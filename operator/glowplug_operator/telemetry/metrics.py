@@ -9,13 +9,13 @@ REGISTRY = CollectorRegistry()
 _RESOURCE = ("namespace", "deployment")
 
 RECONCILES = Counter(
-    "glowplug_operator_reconciles_total", "Turns that resources were given.", registry=REGISTRY
+    "glowplug_operator_reconciles_total", "Reconciles of resources and injected workloads.", registry=REGISTRY
 )
 ERRORS = Counter(
-    "glowplug_operator_reconcile_errors_total", "Turns that failed and are tried again.", registry=REGISTRY
+    "glowplug_operator_reconcile_errors_total", "Reconciles that failed and are retried.", registry=REGISTRY
 )
 RECONCILE_SECONDS = Histogram(
-    "glowplug_operator_reconcile_duration_seconds", "How long a turn took.", registry=REGISTRY
+    "glowplug_operator_reconcile_duration_seconds", "How long a reconcile took.", registry=REGISTRY
 )
 QUEUE_DEPTH = Gauge(
     "glowplug_operator_queue_depth", "Resources with a change that is not acted on yet.", registry=REGISTRY
@@ -50,14 +50,14 @@ EXHAUSTED = Gauge(
 
 
 def show(namespace: str, name: str, verdicts: Mapping[str, int], *, exhausted: bool) -> None:
-    """`verdicts` holds a count for every verdict, zeros too."""
+    """Sets a workload's gauges. `verdicts` holds a count for every verdict, zeros too."""
     for verdict, pods in verdicts.items():
         VERDICTS.labels(namespace, name, verdict).set(pods)
     EXHAUSTED.labels(namespace, name).set(exhausted)
 
 
 def forget_all() -> None:
-    """Only the leader speaks for the resources."""
+    """Drops every workload's series, which only the leader exports."""
     for metric in (VERDICTS, REPAIRS, EXHAUSTED):
         metric.clear()
 

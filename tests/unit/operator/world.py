@@ -41,7 +41,7 @@ class Replica:
         self.placed = self.gone_at = self.receipt = self.due = None
         self.ready, self.boot, self.faults = False, 0, set()
 
-    def turn(self, ready):
+    def set_ready(self, ready):
         self.ready, self.changed, self.version = ready, self.world.now, self.world.next_version()
 
     def live(self):
@@ -54,7 +54,7 @@ class Replica:
             else:
                 self.boot, self.faults = self.boot + 1, set(self.world.faults_of(self.template))
                 failed = "broken" in self.faults
-                self.turn(not failed)
+                self.set_ready(not failed)
             if self.receipt and self.receipt.state == "Running":
                 self.receipt.state = "Failed" if failed else "Succeeded"
         elif order and "deaf" not in self.faults and order["id"] != (self.receipt and self.receipt.id):
@@ -64,7 +64,7 @@ class Replica:
                 self.due = now + TICK
                 if order["action"] == "Restart":
                     self.due = now + DRAIN_SECONDS + START_SECONDS
-                    self.turn(False)
+                    self.set_ready(False)
 
     def report(self):
         if self.placed is None or "silent" in self.faults:
@@ -123,7 +123,7 @@ class World:
     def annotate(self, key, value):
         self._change(names.KIND, {"metadata": {"annotations": {key: value}}})
 
-    async def turn(self):
+    async def reconcile(self):
         """As the controller does, it gathers only after a change, or while it is blocked."""
         watched = repr([self.objects, [(each.version, each.placed, each.gone_at) for each in self.replicas]])
         try:
@@ -141,7 +141,7 @@ class World:
         for _ in range(seconds // TICK):
             self.tick()
             if operator:
-                await self.turn()
+                await self.reconcile()
         return self.writes[start:]
 
     async def until(self, check, seconds=900):

@@ -1,4 +1,4 @@
-"""Decides which verdicts have held long enough to be reported. No I/O, and no clock."""
+"""Decides the `Drifting` condition. `verdicts` has the rules, and this module waits until one has lasted."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,45 +8,43 @@ from datetime import datetime
 from glowplug_agent.api.status import STALE_SECONDS, Sample, Worker
 from glowplug_agent.api.status import Status as Report
 from glowplug_operator.api.conditions import Claim
-from glowplug_operator.api.types import Condition, DriftSpec
+from glowplug_operator.api.types import Condition, DriftSpec, Subject
 from glowplug_operator.policy.drift import verdicts
 from glowplug_operator.policy.drift.verdicts import CACHE_VERDICTS
 from glowplug_operator.policy.drift.verdicts import Finding as Finding
 from glowplug_operator.policy.drift.verdicts import Verdict as Verdict
 from glowplug_operator.policy.facts import Pod
 
-# Turns keep to a grid, and one that is a little early must not put a verdict off for a whole interval.
+# A periodic reconcile that comes a little early must not delay a verdict by a whole interval.
 JITTER_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class PendingVerdict:
-    """An unbroken run of one finding. A pod's suspicion is its worst, a confirmed one before any other."""
+    """A finding that has held in every report since `since`."""
 
     finding: Finding
     boot: str | None
     since: datetime
+    # True once it has held for `drift.forSeconds`. Only then is it reported or repaired.
     confirmed: bool = False
-    # What a verdict of the cache was judged against.
+    # What a cache verdict was judged against.
     baseline: Sample | None = None
-    # The pod's other runs, each with a time of its own.
+    # The pod's other pending verdicts, which are less severe or not confirmed.
     lesser: tuple["PendingVerdict", ...] = ()
+    subject: Subject | None = None
 
 
-def _worst_first(suspicion: PendingVerdict) -> tuple[bool, int, datetime]:
-    return not suspicion.confirmed, list(Verdict).index(suspicion.finding.verdict), suspicion.since
+def _worst_first(each: PendingVerdict) -> tuple[bool, int, datetime]:
+    return not each.confirmed, list(Verdict).index(each.finding.verdict), each.since
 
 
-def _rank(pod: Pod, worker: Worker) -> str:
-    return f"Pod {pod.name}, engine {worker.engine}, rank {worker.rank}"
-
-
-def _container(pod: Pod) -> str:
-    return f"Pod {pod.name}, container vllm"
+def _rank(pod: Pod, worker: Worker) -> Subject:
+    return Subject(pod=pod.name, engine=worker.engine, rank=worker.rank)
 
 
 def blind_spot(pod: Pod, report: Report | None) -> Claim | None:
-    """Why a Ready pod cannot be judged."""
+    """Returns why a Ready pod's memory cannot be judged, or None if it can."""
 
     def unknown(reason: str, why: str) -> Claim:
         return Claim("Unknown", reason, f"Pod {pod.name} cannot be judged: {why}.")
@@ -71,59 +69,60 @@ def blind_spot(pod: Pod, report: Report | None) -> Claim | None:
 
 
 def _recalled(pod: Pod, report: Report, shown: Condition | None, now: datetime) -> Iterator[PendingVerdict]:
-    """A restarted operator does not take back what it has reported. The figures are found again."""
+    """Yields the verdict that the stored condition reports, so that an operator restart does not clear it."""
     if shown is None or shown.status != "True" or shown.reason not in list(Verdict):
         return
-    subjects = {_rank(pod, worker): worker.baseline for worker in report.workers} | {_container(pod): None}
-    for subject, baseline in subjects.items():
-        if shown.message.startswith(f"{subject}:"):
-            yield PendingVerdict(
-                Finding(Verdict(shown.reason), "", subject), report.boot, now, True, baseline
-            )
+    baselines = {_rank(pod, each): each.baseline for each in report.workers} | {Subject(pod=pod.name): None}
+    if (subject := shown.subject) and subject in baselines:
+        # With no message, so that the next report fills in the figures.
+        finding = Finding(Verdict(shown.reason), "", str(subject))
+        yield PendingVerdict(finding, report.boot, now, True, baselines[subject], subject=subject)
 
 
-def _follow(
-    pod: Pod, report: Report, runs: Sequence[PendingVerdict], policy: DriftSpec, now: datetime
+def _update(
+    pod: Pod, report: Report, earlier: Sequence[PendingVerdict], policy: DriftSpec, now: datetime
 ) -> Iterator[PendingVerdict]:
-    """The runs that go on in this report, and those that begin."""
+    """Applies the rules to one report. Yields the earlier verdicts that still hold, and the new ones."""
+    by_key = {(each.subject, each.finding.verdict): each for each in earlier}
 
-    def reported(subject: str) -> set[Verdict]:
-        return {run.finding.verdict for run in runs if run.confirmed and run.finding.subject == subject}
+    def reported(subject: Subject) -> set[Verdict]:
+        return {each.finding.verdict for each in earlier if each.confirmed and each.subject == subject}
 
-    def carried(
-        finding: Finding, old: PendingVerdict | None = None, baseline: Sample | None = None
+    def continued(
+        subject: Subject, finding: Finding, old: PendingVerdict | None, baseline: Sample | None = None
     ) -> PendingVerdict:
-        old = old or PendingVerdict(finding, report.boot, now, baseline=baseline)
+        old = old or PendingVerdict(finding, report.boot, now, baseline=baseline, subject=subject)
         # The figures stay as they were first reported, so that a drifting pod causes no more writes.
         if old.confirmed and old.finding.verdict == finding.verdict and old.finding.message:
             return old
         due = (now - old.since).total_seconds() >= policy.for_seconds - JITTER_SECONDS
         return replace(old, finding=finding, confirmed=old.confirmed or due)
 
-    # A Rewarm empties the cache some time before it takes its baseline.
+    # A Rewarm empties the cache some time before it takes its baseline, which would look like a flush.
     order, max_growth = report.order, policy.max_growth_bytes
     rewarming = order is not None and (order.action, order.state) == ("Rewarm", "Running")
-    by_key = {(run.finding.subject, run.finding.verdict): run for run in runs}
-    growth: list[Finding] = []
+    growth: list[tuple[Subject, Finding]] = []
     for worker in report.workers:
         rank = _rank(pod, worker)
-        growth += verdicts.of_device(rank, worker, max_growth, reported(rank))
-        earlier = (by_key.get((rank, verdict)) for verdict in CACHE_VERDICTS)
-        old = next((run for run in earlier if run and run.baseline == worker.baseline), None)
+        growth += ((rank, each) for each in verdicts.of_device(str(rank), worker, max_growth, reported(rank)))
+        # One cache verdict turns into another, and keeps its start time until the baseline changes.
+        of_cache = (by_key.get((rank, verdict)) for verdict in CACHE_VERDICTS)
+        old = next((each for each in of_cache if each and each.baseline == worker.baseline), None)
         if rewarming and old is None:
             continue
         if rewarming and old and old.finding.message:
             yield old
-        elif found := verdicts.of_cache(rank, worker, max_growth, reported(rank) if old else set()):
-            yield carried(found, old, worker.baseline)
+        elif found := verdicts.of_cache(str(rank), worker, max_growth, reported(rank) if old else set()):
+            yield continued(rank, found, old, worker.baseline)
     # Every worker sees the same container.
-    if found := verdicts.of_host(_container(pod), report.workers[0], reported(_container(pod)), now):
-        growth.append(found)
-    yield from (carried(found, by_key.get((found.subject, found.verdict))) for found in growth)
+    container = Subject(pod=pod.name)
+    if found := verdicts.of_host(str(container), report.workers[0], reported(container), now):
+        growth.append((container, found))
+    yield from (continued(where, found, by_key.get((where, found.verdict))) for where, found in growth)
 
 
 def _new_peaks(pod: Pod, report: Report, policy: DriftSpec) -> Iterator[Claim]:
-    # No figure of a sample, which would cause a write each time that it moved.
+    # The message holds no sampled figure, since each change of it would be a status write.
     what = f"reserved memory rose by over {policy.max_growth} and shows no fault. Nothing needs doing."
     for worker in report.workers:
         if verdicts.reserved_rise(worker) > policy.max_growth_bytes:
@@ -138,10 +137,13 @@ def assess(
     policy: DriftSpec,
     now: datetime,
 ) -> tuple[Claim, dict[str, PendingVerdict]]:
-    """Returns the `Drifting` condition, and the `earlier` of the next call. Both maps are by pod UID."""
-    suspicions: dict[str, PendingVerdict] = {}
+    """Returns the `Drifting` condition, and each pod's worst pending verdict by its UID.
+
+    Pass those back as `earlier` next time. `shown` is the condition that the status holds now.
+    """
+    pending: dict[str, PendingVerdict] = {}
     confirmed: list[PendingVerdict] = []
-    blind: list[Claim] = []
+    unknown: list[Claim] = []
     peaks: list[Claim] = []
     judged = 0
     for pod in pods:
@@ -149,39 +151,41 @@ def assess(
         # The agent knows that its engine sleeps or restarts before the kubelet does.
         if not pod.ready or (report and not report.ready):
             continue
-        if spot := blind_spot(pod, report):
-            blind.append(spot)
+        if reason := blind_spot(pod, report):
+            unknown.append(reason)
             if old:
-                suspicions[pod.uid] = old
+                pending[pod.uid] = old
             continue
         assert report is not None
         judged += 1
         if old is None:
-            runs = list(_recalled(pod, report, shown, now))
+            found = list(_recalled(pod, report, shown, now))
         else:
-            runs = [replace(old, lesser=()), *old.lesser] if old.boot == report.boot else []
-        if runs := sorted(_follow(pod, report, runs, policy, now), key=_worst_first):
-            suspicions[pod.uid] = replace(runs[0], lesser=tuple(runs[1:]))
-            confirmed += runs[:1] if runs[0].confirmed else []
+            found = [replace(old, lesser=()), *old.lesser] if old.boot == report.boot else []
+        if found := sorted(_update(pod, report, found, policy, now), key=_worst_first):
+            pending[pod.uid] = replace(found[0], lesser=tuple(found[1:]))
+            confirmed += found[:1] if found[0].confirmed else []
         else:
             peaks += _new_peaks(pod, report, policy)
 
     if confirmed:
-        worst = min(confirmed, key=_worst_first).finding
+        worst = min(confirmed, key=_worst_first)
         others = f" {len(confirmed)} pods are drifting." if len(confirmed) > 1 else ""
-        return Claim("True", worst.verdict.value, worst.message + others), suspicions
-    if blind:
-        return blind[0], suspicions
+        return Claim(
+            "True", worst.finding.verdict.value, worst.finding.message + others, worst.subject
+        ), pending
+    if unknown:
+        return unknown[0], pending
     if not judged:
-        return Claim("Unknown", "NoWarmPod", "No pod is warm and awake."), suspicions
+        return Claim("Unknown", "NoWarmPod", "No pod is warm and awake."), pending
     steady = Claim("False", "Steady", "No pod's memory shows lasting drift.")
-    return peaks[0] if peaks else steady, suspicions
+    return peaks[0] if peaks else steady, pending
 
 
 def tally(
     pods: Sequence[Pod], reports: Mapping[str, Report], suspicions: Mapping[str, PendingVerdict]
 ) -> dict[str, int]:
-    """How many pods have each verdict, zeros too. `Unknown` is those that cannot be judged."""
+    """Counts the pods that have each verdict, zeros too. `Unknown` is those that cannot be judged."""
     found = Counter(each.finding.verdict for each in suspicions.values() if each.confirmed)
     ready = [(pod, reports.get(pod.uid)) for pod in pods if pod.ready]
     unknown = sum(

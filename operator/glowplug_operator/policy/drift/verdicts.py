@@ -1,4 +1,7 @@
-"""The rules: what one report says of one worker's memory. How long a verdict has held is in drift.py."""
+"""The drift rules: each takes one worker's report, and returns what it shows to be wrong.
+
+`subject` starts the message. `reported` holds the verdicts already in the status, which clear at `RELEASE`.
+"""
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
@@ -8,19 +11,19 @@ from typing import Any
 
 from glowplug_agent.api.status import LASTING_SECONDS, Allocator, Growth, Trend, Worker
 
-# A new peak takes one or two segments. The saw-tooth takes one for each step up in batch size.
+# One unusually large step takes one or two new segments. Fragmentation takes one for each larger batch.
 MIN_SEGMENTS = 8
 # A cache that is filling looks like a leak. So a leak must last, or outgrow `maxGrowth` this many times.
 BEYOND_A_CACHE = 4
-# Growth that is further from the limit than this has time to level off.
+# Host memory that would take longer than this to reach its limit may still level off.
 HOST_HORIZON_SECONDS = 3600
-# A reported verdict stays until its figures are below this part of what raised it.
+# Hysteresis: a reported verdict clears only when its figure falls below this share of its threshold.
 RELEASE = 0.5
 _COUNTERS = ("device_allocs", "device_frees", "large_segments", "retries", "ooms")
 
 
 class Verdict(StrEnum):
-    """The worst comes first."""
+    """The kinds of drift, from the most severe to the least."""
 
     HOST_GROWTH = "HostGrowth"
     LEAKING = "Leaking"
@@ -30,10 +33,10 @@ class Verdict(StrEnum):
     FRAGMENTING = "Fragmenting"
 
 
-# These are of torch's cache. One leads to another, and a new baseline ends them all.
+# The verdicts about torch's cache. A Rewarm mends only these; the others need a restart.
 CACHE_VERDICTS = frozenset({Verdict.THRASHING, Verdict.FLUSHED, Verdict.FRAGMENTING})
 
-_CURES = {
+_REMEDIES = {
     Verdict.HOST_GROWTH: "Restart the pod before it is killed. If a cache is still filling, make that "
     "smaller or raise the container's memory limit.",
     Verdict.LEAKING: "Restart the pod, and look for what keeps tensors. If a cache is still filling, raise "
@@ -51,12 +54,12 @@ _CURES = {
 class Finding:
     verdict: Verdict
     message: str
-    # The pod and its rank or container. The message begins with it.
+    # The start of the message, which names the pod and its rank or container.
     subject: str = ""
 
 
 def _finding(verdict: Verdict, subject: str, what: str) -> Finding:
-    return Finding(verdict, f"{subject}: {what}. {_CURES[verdict]}", subject)
+    return Finding(verdict, f"{subject}: {what}. {_REMEDIES[verdict]}", subject)
 
 
 def _mib(size: float) -> str:
@@ -83,7 +86,7 @@ def _impossible(document: dict[str, Any]) -> Iterator[str]:
 
 
 def flaw(worker: Worker) -> str | None:
-    """What cannot be true in a worker's figures."""
+    """Returns what is impossible in a worker's figures, or None."""
     figures = worker.model_dump(include={"age_seconds", "sample", "baseline", "trend"})
     if name := next(_impossible(figures), None):
         return f"{name} is out of range"
@@ -100,6 +103,7 @@ def reserved_rise(worker: Worker) -> int:
 
 
 def of_cache(subject: str, worker: Worker, max_growth: int, reported: Set[Verdict]) -> Finding | None:
+    """Finds `Thrashing`, `Flushed` or `Fragmenting`, from the allocator's counters since the baseline."""
     if (pair := _allocators(worker)) is None:
         return None
     baseline, now = pair
@@ -121,13 +125,14 @@ def of_cache(subject: str, worker: Worker, max_growth: int, reported: Set[Verdic
     return None
 
 
-def _goes_on(trend: Trend, growth: Growth, threshold: float) -> bool:
-    """Whether reported growth stands. A lull in traffic does not end it, nor does a restart of the agent."""
+def _persists(trend: Trend, growth: Growth, threshold: float) -> bool:
+    """Whether reported growth still holds. Neither a lull in traffic nor an agent restart clears it."""
     lately = growth.risen_bytes if trend.seconds < LASTING_SECONDS else growth.recent_bytes
     return lately > threshold * RELEASE
 
 
 def of_device(subject: str, worker: Worker, max_growth: int, reported: Set[Verdict]) -> Iterator[Finding]:
+    """Finds `Leaking` and `OutsideTorch`: GPU memory whose lowest level keeps rising."""
     if (trend := worker.trend) is None:
         return
     for verdict, growth, kind in (
@@ -137,24 +142,27 @@ def of_device(subject: str, worker: Worker, max_growth: int, reported: Set[Verdi
         if growth is None:
             continue
         rise = max(growth.lasting_bytes, growth.steady_bytes / BEYOND_A_CACHE)
-        stands = verdict in reported and (rise > max_growth * RELEASE or _goes_on(trend, growth, max_growth))
-        if rise > max_growth or stands:
+        persists = verdict in reported and (
+            rise > max_growth * RELEASE or _persists(trend, growth, max_growth)
+        )
+        if rise > max_growth or persists:
             what = f"{kind} has risen by {_mib(growth.risen_bytes)} since the warm-up"
             pace = f", and grows by {_pace(growth)}" if growth.bytes_per_second else ""
             yield _finding(verdict, subject, what + pace)
 
 
 def of_host(subject: str, worker: Worker, reported: Set[Verdict], now: datetime) -> Finding | None:
+    """Finds `HostGrowth`: host memory that is rising towards the container's limit."""
     trend, host = worker.trend, worker.sample and worker.sample.host
     if not (trend and trend.host and host and host.limit_bytes):
         return None
     growth, left = trend.host, trend.host_seconds_to_limit
     room = host.limit_bytes - growth.floor_bytes
     ease = RELEASE if Verdict.HOST_GROWTH in reported else 1
-    # The forecast reaches no further ahead than the growth has lasted.
+    # The limit must be near in time, and no further away than memory has already risen.
     near = left is not None and left * ease < HOST_HORIZON_SECONDS
     heading = near and growth.steady_bytes > room * ease
-    if not (heading or (Verdict.HOST_GROWTH in reported and _goes_on(trend, growth, room))):
+    if not (heading or (Verdict.HOST_GROWTH in reported and _persists(trend, growth, room))):
         return None
     what = f"host memory is at {_mib(host.used_bytes)} of its limit of {_mib(host.limit_bytes)}"
     if near and left is not None:

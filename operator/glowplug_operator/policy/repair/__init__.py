@@ -1,6 +1,7 @@
-"""Decides what is done about drift. No I/O, and no clock.
+"""Decides what is done about drift.
 
-The caller writes a decision's records to the status first, and only then changes the pods.
+`choice` and `requests` pick a repair, `guards` check that it is safe, and `steps` advance it. The caller
+writes a decision to the status first, and only then annotates the pods.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from glowplug_operator.api.types import REQUESTED, Action, Repair, RepairRequest
 from glowplug_operator.policy.repair import choice, requests, steps
 from glowplug_operator.policy.repair.fleet import Fleet, Hold, Start
 
-# Beside those that still count against a cap.
+# How many repairs the status keeps, apart from those that still count against a limit.
 KEPT_REPAIRS = 10
 IDLE = Claim("False", "Idle", "No repair is needed.")
 
@@ -40,6 +41,7 @@ def describe(repair: Repair) -> str:
 
 
 def _intent(start: Start, boot: str, repair_id: str, now: datetime, *, fallback: bool = False) -> Repair:
+    """Returns the record of a repair that is about to start."""
     return Repair(
         id=repair_id,
         action=start.action,
@@ -55,7 +57,7 @@ def _intent(start: Start, boot: str, repair_id: str, now: datetime, *, fallback:
 
 
 def _fallback(failed: Repair, fleet: Fleet, repair_id: str, now: datetime) -> list[Repair]:
-    """The other guards are asked before its order, by when the spare pod has gone."""
+    """Returns a Restart for a Replace that found no room. Its guards run once the extra pod is gone."""
     pod = next((pod for pod in fleet.serving if pod.uid == failed.pod_uid), None)
     if pod is None or len(fleet.serving) < 2:
         return []
@@ -63,7 +65,7 @@ def _fallback(failed: Repair, fleet: Fleet, repair_id: str, now: datetime) -> li
 
 
 def _annotations(repairs: Sequence[Repair], fleet: Fleet, *, marks: bool) -> dict[str, dict[str, str | None]]:
-    """An order that is left on a pod could be carried out later, with no guard."""
+    """Returns the pod annotations to set or remove. An order left behind could be carried out unguarded."""
     found: dict[str, dict[str, str | None]] = {}
     pods = {pod.uid: pod for pod in fleet.pods}
     for repair in repairs:
@@ -94,7 +96,7 @@ def _next(
 
 
 def decide(fleet: Fleet, old: Status, annotation: str | None, repair_id: str, now: datetime) -> Decision:
-    """`repair_id` is for a repair that starts now. Raises TrialNeededError."""
+    """Advances the running repair, or starts one with the id `repair_id`. Raises `DryRunNeededError`."""
     now = now.replace(microsecond=0)
     repairs, marks, claim = list(old.repairs), False, IDLE
     request = requests.track(annotation, old.repair_request, fleet)

@@ -1,4 +1,4 @@
-"""What a decision about repairs is given, and the parts that it is made of."""
+"""The input and the possible outcomes of a decision about repairs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,17 +13,20 @@ from glowplug_operator.policy.rollout import Progress
 
 @dataclass(frozen=True)
 class Fleet:
+    """The facts about one resource's pods."""
+
     spec: Spec
     progress: Progress
     # These three are by pod UID. A report is from an earlier scrape if its pod is `silent`.
     reports: Mapping[str, Report]
+    # Each pod's worst pending verdict.
     suspicions: Mapping[str, PendingVerdict]
     silent: Collection[str] = ()
-    # When this operator first looked. The time that it was away counts against no deadline.
+    # When this operator first reconciled it. The time that it was away counts against no deadline.
     watched_since: datetime = LONG_AGO
     # False while the children cannot be applied.
     is_applied: bool = True
-    # The API server's objection to a trial eviction: empty if it has none, None if it has not been asked.
+    # The API server's objection to a dry-run eviction: empty if it has none, None if it was not asked.
     eviction: str | None = None
 
     @property
@@ -32,7 +35,7 @@ class Fleet:
 
     @property
     def serving(self) -> list[Pod]:
-        """An agent knows that its pod turns unready seconds before the kubelet does, so it must agree."""
+        """The pods that are Ready and whose agents agree. An agent knows seconds before the kubelet."""
         return [pod for pod in self.pods if pod.ready and (said := self.reports.get(pod.uid)) and said.ready]
 
     def fresh_report(self, pod: Pod) -> Report | None:
@@ -41,19 +44,26 @@ class Fleet:
 
 @dataclass(frozen=True)
 class Hold:
+    """Why no repair starts now."""
+
     reason: str
     message: str
 
 
 @dataclass(frozen=True)
 class Start:
+    """A repair to start now."""
+
     action: Action
     pod: Pod
     cause: str
 
 
 class DryRunNeededError(Exception):
-    """The decision depends on `Fleet.eviction`. A trial is a request, so it is made only when it matters."""
+    """Asks the caller to dry-run an eviction, and to decide again with `Fleet.eviction` set.
+
+    That is an API request, so it is made only when the decision depends on it.
+    """
 
     def __init__(self, pod: Pod) -> None:
         super().__init__(pod.name)

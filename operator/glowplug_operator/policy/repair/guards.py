@@ -1,4 +1,4 @@
-"""What keeps a repair from harming the service. They hold for a repair that a user asks for, too."""
+"""Checks that keep a repair from harming the service. They also apply to one that a user asks for."""
 
 from glowplug_operator.api import names
 from glowplug_operator.api.types import Action
@@ -9,6 +9,7 @@ _ROLLING_OUT = Hold("RolloutInProgress", "A rollout is replacing the pods.")
 
 
 def standstill(fleet: Fleet) -> Hold | None:
+    """Holds every repair while the resource is paused, or its spec is not applied."""
     if fleet.spec.paused:
         return Hold("Paused", "spec.paused is true.")
     if not fleet.is_applied:
@@ -17,7 +18,7 @@ def standstill(fleet: Fleet) -> Hold | None:
 
 
 def overtaken(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
-    """Why an order that the agent has not taken yet must be withdrawn. Silence is no reason."""
+    """Returns why an order not yet taken must be withdrawn. A missed scrape is no reason."""
     if hold := standstill(fleet):
         return hold
     if fleet.progress.is_rolling_out:
@@ -30,7 +31,7 @@ def overtaken(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
 
 
 def budget_objection(pod: Pod, fleet: Fleet) -> Hold | None:
-    """The API server knows every budget that covers the pod, and the evictions that are under way."""
+    """Checks a dry-run eviction, since the API server knows every PDB and every eviction under way."""
     if fleet.eviction is None:
         raise DryRunNeededError(pod)
     if fleet.eviction:
@@ -53,6 +54,7 @@ def _too_few(others: int, fleet: Fleet) -> Hold | None:
 
 
 def objection(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
+    """Returns why this repair may not start on this pod now, or None."""
     if hold := standstill(fleet):
         return hold
     if fleet.progress.is_rolling_out:
@@ -60,8 +62,8 @@ def objection(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
     if len(fleet.pods) > fleet.spec.replicas or (action is not Action.REWARM and fleet.progress.leaving):
         return Hold("PodsLeaving", "Pods are being removed.")
     if not pod.takes_orders:
-        cure = f"To renew the pods, annotate the resource with {names.RENDER_ANNOTATION}."
-        return Hold("AgentTooOld", f"Its agent is from a release that had no repairs. {cure}")
+        remedy = f"To renew the pods, annotate the resource with {names.RENDER_ANNOTATION}."
+        return Hold("AgentTooOld", f"Its agent is from a release that had no repairs. {remedy}")
     if pod not in fleet.serving or not fleet.reports[pod.uid].boot:
         return Hold("PodNotReady", "It is not Ready, or its agent does not answer.")
     if any(report.order and report.order.state == "Running" for report in fleet.reports.values()):

@@ -1,7 +1,7 @@
-"""Decides which injected pod gets a Rewarm. No I/O, and no clock.
+"""Decides which injected pod gets a Rewarm.
 
 There is no status to write to. An order's id holds the times of the pod's recent orders, so the one write
-that gives an order also records it, and a restarted operator keeps to the cool-down and the cap.
+that gives an order also records it, and a restarted operator keeps to the cool-down and the limit.
 """
 
 import re
@@ -25,7 +25,7 @@ POLICY = DriftSpec()
 @dataclass(frozen=True)
 class Choice:
     order: tuple[Pod, Order] | None = None
-    # The pods that a Rewarm would help, and that have had their share.
+    # The pods that a Rewarm would help, but that have used up their attempts.
     exhausted: tuple[Pod, ...] = ()
 
 
@@ -38,12 +38,12 @@ def _ordered_at(pod: Pod, now: datetime) -> list[int]:
     return [time for time in times if time > (now - MEMORY).timestamp()]
 
 
-def _needs_rewarm(pod: Pod, report: Report | None, suspicion: PendingVerdict | None) -> bool:
-    if report is None or suspicion is None or not pod.takes_orders:
+def _needs_rewarm(pod: Pod, report: Report | None, pending: PendingVerdict | None) -> bool:
+    if report is None or pending is None or not pod.takes_orders:
         return False
     # An agent that only observes must not change the engine's memory.
     is_judged = pod.ready and report.phase is Phase.WARM and blind_spot(pod, report) is None
-    return is_judged and suspicion.confirmed and suspicion.finding.verdict in CACHE_VERDICTS
+    return is_judged and pending.confirmed and pending.finding.verdict in CACHE_VERDICTS
 
 
 def choose(
@@ -53,19 +53,19 @@ def choose(
     suspicions: Mapping[str, PendingVerdict],
     now: datetime,
 ) -> Choice:
-    """`pods` are one workload's, and `willing` holds the UIDs of those that opt in."""
+    """Picks at most one of a workload's `pods`. `willing` holds the UIDs of those that have opted in."""
     history = {pod.uid: _ordered_at(pod, now) for pod in pods}
-    needy = [
+    candidates = [
         pod
         for pod in pods
         if pod.uid in willing and _needs_rewarm(pod, reports.get(pod.uid), suspicions.get(pod.uid))
     ]
-    exhausted = tuple(pod for pod in needy if len(history[pod.uid]) >= POLICY.max_attempts)
+    exhausted = tuple(pod for pod in candidates if len(history[pod.uid]) >= POLICY.max_attempts)
     latest = max((time for times in history.values() for time in times), default=0)
     is_busy = any(report.order and report.order.state == "Running" for report in reports.values())
-    if is_busy or now.timestamp() < latest + POLICY.cooldown_seconds or len(exhausted) == len(needy):
+    if is_busy or now.timestamp() < latest + POLICY.cooldown_seconds or len(exhausted) == len(candidates):
         return Choice(exhausted=exhausted)
-    pod = min(needy, key=lambda pod: (len(history[pod.uid]), suspicions[pod.uid].since))
+    pod = min(candidates, key=lambda pod: (len(history[pod.uid]), suspicions[pod.uid].since))
     times = [*history[pod.uid], int(now.timestamp())]
     order = Order(
         id="-".join(["rewarm", *map(str, times)]), boot=reports[pod.uid].boot or "", action="Rewarm"

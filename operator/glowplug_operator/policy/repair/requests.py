@@ -1,4 +1,4 @@
-"""The repairs that users ask for, with an annotation of the form ACTION[/POD][@ANYTHING]."""
+"""Handles the repairs that users ask for, with an annotation of the form ACTION[/POD][@ANYTHING]."""
 
 import re
 
@@ -27,7 +27,7 @@ def _accept(text: str, fleet: Fleet) -> RepairRequest:
 
 
 def track(annotation: str | None, before: RepairRequest | None, fleet: Fleet) -> RepairRequest | None:
-    """Each new value is taken up once. The operator never edits a resource, so the annotation stays."""
+    """Returns the new `status.repairRequest`. The annotation is never removed, so each value acts once."""
     if not annotation:
         return None
     if before is None or before.text != bounded(annotation):

@@ -21,7 +21,7 @@ from glowplug_operator.policy.repair import guards
 from glowplug_operator.policy.repair.choice import helps
 from glowplug_operator.policy.repair.fleet import Fleet
 
-# For a guard that objects between the intent and the order.
+# How long a recorded repair may wait for its guards before it is cancelled.
 ORDER_SECONDS = 60
 # A kubelet that misses a change of annotations catches up within its sync period of a minute or so.
 RECEIPT_SECONDS = 180
@@ -41,7 +41,7 @@ class Move:
 
 
 def mark(repair: Repair) -> tuple[str, str]:
-    """The annotation that the pod carries while the repair runs."""
+    """Returns the annotation that the pod carries while the repair runs."""
     if repair.action is Action.REPLACE:
         return names.DELETION_COST_ANNOTATION, LOWEST_COST
     order = Order.model_validate({"id": repair.id, "boot": repair.boot, "action": repair.action.value})
@@ -52,7 +52,9 @@ def is_marked(pod: Pod, repair: Repair) -> bool:
     return (pod.deletion_cost if repair.action is Action.REPLACE else pod.order) == mark(repair)[1]
 
 
-class _Turn:
+class _StateMachine:
+    """One method for each `Step`, which returns whether the repair stays, moves on or ends."""
+
     def __init__(self, repair: Repair, fleet: Fleet, now: datetime) -> None:
         self.repair, self.fleet, self.now = repair, fleet, now
         self.elapsed = (now - max(repair.changed_at, fleet.watched_since)).total_seconds()
@@ -69,7 +71,7 @@ class _Turn:
         return Move(self.repair.model_copy(update=changes), falls_back=falls_back)
 
     def withdrawn(self, pod: Pod) -> Move | None:
-        """The guards hold until the agent takes the order, however slow it is."""
+        """Cancels the repair if a guard objects before the agent has taken the order."""
         report = self.fleet.reports.get(pod.uid)
         if not pod.ready or (report and report.order and report.order.id == self.repair.id):
             return None
@@ -84,7 +86,7 @@ class _Turn:
             return self.withdrawn(pod) or self.go(Step.WORKING)
         if report and report.boot != self.repair.boot:
             return self.end("Cancelled", "The engine restarted by itself.")
-        # The intent may be old, if the operator was away.
+        # The guards are checked again, since the record may be old if the operator was away.
         if (hold := guards.objection(self.repair.action, pod, self.fleet)) is None:
             return self.stay(marks=True)
         # A pod may take its whole drain to leave.
@@ -129,8 +131,8 @@ class _Turn:
                 return self.go(Step.RETIRING, replacement=new.name)
             is_final = (self.now - new.ready_changed).total_seconds() >= max(wait, ORDER_SECONDS)
             return self.end("Failed", hold.message) if is_final else self.stay()
-        if new.placed and not new.ready and (trouble := diagnose(new, fleet.reports.get(new.uid))).stalled:
-            return self.end("Failed", trouble.message)
+        if new.placed and not new.ready and (failure := diagnose(new, fleet.reports.get(new.uid))).stalled:
+            return self.end("Failed", failure.message)
         if (self.now - new.created).total_seconds() >= (limit := wait + self.start_seconds):
             return self.end("Failed", f"The other pods were not all serving after {limit} s.")
         return self.stay()
@@ -143,14 +145,14 @@ class _Turn:
     def checking(self, pod: Pod) -> Move:
         fleet, is_requested = self.fleet, self.repair.cause == REQUESTED
         watch = 0 if is_requested else min(fleet.spec.drift.for_seconds, MAX_WATCH_SECONDS)
-        suspicion = fleet.suspicions.get(pod.uid)
+        pending = fleet.suspicions.get(pod.uid)
         if pod not in fleet.serving:
             why = f"Pod {pod.name} is not Ready."
-        elif not is_requested and (spot := blind_spot(pod, fleet.fresh_report(pod))):
-            why = spot.message
-        elif suspicion and helps(self.repair.action, suspicion.finding.verdict):
-            why = f"It drifts again. {suspicion.finding.message}"
-            if suspicion.confirmed:
+        elif not is_requested and (unknown := blind_spot(pod, fleet.fresh_report(pod))):
+            why = unknown.message
+        elif pending and helps(self.repair.action, pending.finding.verdict):
+            why = f"It drifts again. {pending.finding.message}"
+            if pending.confirmed:
                 return self.end("Failed", why)
         else:
             return self.end("Succeeded") if self.elapsed >= watch else self.stay()
@@ -158,21 +160,21 @@ class _Turn:
 
 
 def advance(repair: Repair, fleet: Fleet, now: datetime) -> Move:
-    turn = _Turn(repair, fleet, now)
+    machine = _StateMachine(repair, fleet, now)
     if repair.step is Step.CHECKING and repair.replacement:
         pod = next((pod for pod in fleet.pods if pod.name == repair.replacement), None)
     else:
         pod = next((pod for pod in fleet.pods if pod.uid == repair.pod_uid), None)
     if pod is None:
         return (
-            turn.go(Step.CHECKING)
+            machine.go(Step.CHECKING)
             if repair.step is Step.RETIRING
-            else turn.end("Cancelled", "The pod is gone.")
+            else machine.end("Cancelled", "The pod is gone.")
         )
     return {
-        Step.ORDERING: turn.ordering,
-        Step.WORKING: turn.working,
-        Step.SURGING: turn.surging,
-        Step.RETIRING: turn.retiring,
-        Step.CHECKING: turn.checking,
+        Step.ORDERING: machine.ordering,
+        Step.WORKING: machine.working,
+        Step.SURGING: machine.surging,
+        Step.RETIRING: machine.retiring,
+        Step.CHECKING: machine.checking,
     }[repair.step](pod)

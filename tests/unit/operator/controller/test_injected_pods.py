@@ -36,7 +36,7 @@ class Workload:
     def restart(self):
         self.observer = InjectedPodsReconciler(Services(self, self, "agent:1"), "ns", "w")
 
-    async def turns(self, *seconds):
+    async def reconcile(self, *seconds):
         self.writes = []
         for second in seconds:
             await self.observer.gather()
@@ -73,13 +73,13 @@ def gauge(name, **labels):
 
 async def test_verdict_is_one_event_and_a_metric_and_silence_does_not_clear_it():
     workload = Workload("a", action="Report")
-    assert await workload.turns(0, 59) == []
-    assert await workload.turns(60, 70, 5000) == ["a: Flushed"]
+    assert await workload.reconcile(0, 59) == []
+    assert await workload.reconcile(60, 70, 5000) == ["a: Flushed"]
     workload.agents["a"] = None
-    assert await workload.turns(5010) == []
+    assert await workload.reconcile(5010) == []
     assert gauge("verdicts", verdict="Flushed") == 1
     workload.agents["a"] = report()
-    assert await workload.turns(5020, 5030) == ["a: Steady"]
+    assert await workload.reconcile(5020, 5030) == ["a: Steady"]
     assert gauge("verdicts", verdict="Flushed") == 0
 
 
@@ -87,37 +87,37 @@ async def test_event_that_was_refused_is_posted_later():
     workload = Workload("a", action="Report")
     workload.refusal = ClusterError(503, "away")
     with pytest.raises(ClusterError):
-        await workload.turns(0, 60)
+        await workload.reconcile(0, 60)
     workload.refusal = None
-    assert await workload.turns(61) == ["a: Flushed"]
+    assert await workload.reconcile(61) == ["a: Flushed"]
 
 
 async def test_pods_are_rewarmed_one_at_a_time_with_a_cool_down_that_survives_a_restart():
     workload = Workload("a", "b")
-    assert await workload.turns(0, 60, 62) == ["a: Flushed", "b: Flushed", "a: order", "a: Rewarm"]
+    assert await workload.reconcile(0, 60, 62) == ["a: Flushed", "b: Flushed", "a: order", "a: Rewarm"]
     assert (workload.order("a")["action"], workload.order("a")["boot"]) == ("Rewarm", "first")
     workload.answer("a", "Succeeded")
-    assert await workload.turns(64, 66) == ["a: RepairSucceeded", "a: Steady"]
+    assert await workload.reconcile(64, 66) == ["a: RepairSucceeded", "a: Steady"]
 
     workload.restart()
-    assert await workload.turns(100, 59 + COOLDOWN) == ["b: Flushed"]
+    assert await workload.reconcile(100, 59 + COOLDOWN) == ["b: Flushed"]
     workload.answer("a", "Running")
-    assert await workload.turns(60 + COOLDOWN) == []
+    assert await workload.reconcile(60 + COOLDOWN) == []
     workload.answer("a", "Succeeded")
-    assert await workload.turns(61 + COOLDOWN) == ["b: order", "b: Rewarm"]
+    assert await workload.reconcile(61 + COOLDOWN) == ["b: order", "b: Rewarm"]
 
 
 async def test_pod_gets_three_rewarms_a_day_however_often_the_operator_restarts():
     workload = Workload("a")
     for attempt in range(3):
         workload.restart()
-        assert "a: order" in await workload.turns(attempt * 2000, attempt * 2000 + 60)
+        assert "a: order" in await workload.reconcile(attempt * 2000, attempt * 2000 + 60)
         workload.answer("a", "Failed", **FLUSHED)
-        assert (await workload.turns(attempt * 2000 + 62))[0] == "a: RepairFailed"
+        assert (await workload.reconcile(attempt * 2000 + 62))[0] == "a: RepairFailed"
     workload.restart()
-    assert await workload.turns(8000, 8060, 86459) == ["a: Flushed", "a: AttemptsExhausted"]
+    assert await workload.reconcile(8000, 8060, 86459) == ["a: Flushed", "a: AttemptsExhausted"]
     assert gauge("repairs_exhausted") == 1
-    assert "a: order" in await workload.turns(86461)
+    assert "a: order" in await workload.reconcile(86461)
 
 
 @pytest.mark.parametrize(
@@ -134,15 +134,15 @@ async def test_pod_gets_three_rewarms_a_day_however_often_the_operator_restarts(
 async def test_willing_pod_gets_no_order_unless_it_is_warm_and_known_to_drift(agent, wanted):
     workload = Workload("a")
     workload.agents["a"] = agent
-    assert await workload.turns(0, 60, 120) == wanted
+    assert await workload.reconcile(0, 60, 120) == wanted
 
 
 async def test_order_that_is_never_taken_fails_and_one_whose_pod_goes_is_cancelled():
     workload = Workload("a", "b")
     workload.items["a"]["metadata"]["annotations"][names.ORDER_ANNOTATION] = "not an order"
-    await workload.turns(0, 60)
-    assert await workload.turns(239) == []
-    assert await workload.turns(240) == ["a: RepairFailed"]
-    assert await workload.turns(60 + COOLDOWN) == ["b: order", "b: Rewarm"]
+    await workload.reconcile(0, 60)
+    assert await workload.reconcile(239) == []
+    assert await workload.reconcile(240) == ["a: RepairFailed"]
+    assert await workload.reconcile(60 + COOLDOWN) == ["b: order", "b: Rewarm"]
     del workload.items["b"]
-    assert (await workload.turns(62 + COOLDOWN))[0] == "b: RepairCancelled"
+    assert (await workload.reconcile(62 + COOLDOWN))[0] == "b: RepairCancelled"

@@ -91,7 +91,7 @@ async def test_intent_that_a_guard_now_forbids_is_cancelled():
     world.kill_in = 1
     await world.run(5)
     assert (world.results, world.marks) == (["Restart Running"], [])
-    world.alive[1].turn(False)
+    world.alive[1].set_ready(False)
     await world.run(100)
     assert (world.results, world.done) == (["Restart Cancelled"], [])
 

@@ -74,7 +74,7 @@ async def test_namespace_is_listed_once_for_all_and_an_outage_changes_nothing(mo
 
 
 @pytest.mark.parametrize(("name", "warnings"), [("m", []), ("a-copy", ["BudgetOverlaps"])])
-async def test_copy_of_ours_is_a_rival_and_ours_is_not(monkeypatch, name, warnings):
+async def test_copy_of_ours_overlaps_and_ours_does_not(monkeypatch, name, warnings):
     monkeypatch.setattr(pdb, "LIST_SECONDS", 0)
     world = World()
     await world.settle()

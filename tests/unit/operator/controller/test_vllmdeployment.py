@@ -1,4 +1,4 @@
-"""Which writes a turn makes. What the API server makes of them is tested in tests/cluster."""
+"""Which writes a reconcile makes. What the API server makes of them is tested in tests/cluster."""
 
 import pytest
 
@@ -110,7 +110,7 @@ async def test_refusal_of_a_pod_is_redacted():
     world.remove(world.alive, 1)
     failure = {"type": "ReplicaFailure", "status": "True", "message": "no hunter22"}
     world.objects["Deployment"]["status"]["conditions"] = [failure]
-    await world.turn()
+    await world.reconcile()
     assert world.status.condition("Stalled").message.endswith("no ***")
 
 
@@ -178,7 +178,7 @@ async def test_paused_resource_changes_nothing_and_says_that_changes_wait(world)
 
 
 async def test_status_is_not_written_over_a_resource_that_has_changed(world):
-    world.alive[0].turn(False)
+    world.alive[0].set_ready(False)
     await world.reconciler.gather()
     world.edit(drift={"forSeconds": 1})
     before = len(world.writes)
@@ -188,7 +188,7 @@ async def test_status_is_not_written_over_a_resource_that_has_changed(world):
     assert world.status.observed_generation == 2
 
 
-async def test_events_are_read_only_for_a_pod_that_is_stuck_and_not_at_every_turn(monkeypatch):
+async def test_events_are_read_only_for_a_pod_that_is_stuck_and_not_at_every_reconcile(monkeypatch):
     seen = []
     monkeypatch.setattr("glowplug_operator.policy.status.diagnose", lambda pod, _: seen.append(pod) or Stuck)
     world = World(args=["--broken"])

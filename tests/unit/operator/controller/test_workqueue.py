@@ -1,4 +1,4 @@
-"""When resources get their turns."""
+"""When resources are reconciled."""
 
 import asyncio
 
@@ -26,7 +26,7 @@ async def until(check):
         await asyncio.sleep(0.001)
 
 
-class Turns:
+class FakeReconciler:
     is_blocked = has_pods_on_the_way = False
     written_version = "7"
 
@@ -50,7 +50,7 @@ class Term:
         self.forbidden = set()
         self.cache, self.listed, self.gathered, self.outages = Cache(), [], [], 0
         self.controller = Controller(
-            self, self.cache, scopes, lambda owner: Turns(self, owner.name), scrape_seconds=600
+            self, self.cache, scopes, lambda owner: FakeReconciler(self, owner.name), scrape_seconds=600
         )
 
     async def refresh(self, kind, namespace, tell):
@@ -118,7 +118,7 @@ async def test_edited_resources_come_first_and_a_fresh_change_passes_the_backlog
     await until(lambda: "new" in term.gathered)
 
 
-async def test_echo_of_our_status_gives_no_turn_but_a_change_that_it_covered_does(term):
+async def test_echo_of_our_status_gives_no_reconcile_but_a_change_that_it_covered_does(term):
     term.start(resource("a"), resource("b"))
     await until(lambda: len(term.gathered) == 2)
     for name in "ab":
@@ -172,7 +172,7 @@ def child(name, version):
     return {"metadata": raw["metadata"] | {"labels": {names.NAME_LABEL: name}}}
 
 
-async def test_event_that_our_own_write_has_passed_gives_no_turn_but_that_of_the_write_does(term):
+async def test_event_that_our_own_write_has_passed_gives_no_reconcile_but_that_of_the_write_does(term):
     term.start(resource("a"), resource("b"))
     await until(lambda: len(term.gathered) == 2)
     for name, seen in (("a", 8), ("b", 9)):
@@ -195,7 +195,7 @@ async def test_edit_passes_a_storm_of_events(term, monkeypatch):
     assert term.gathered[2:] == ["b"]
 
 
-async def test_edit_passes_the_turns_that_wait_in_line(term, monkeypatch):
+async def test_edit_passes_the_queued_reconciles(term, monkeypatch):
     monkeypatch.setattr(workqueue, "SETTLE_SECONDS_EACH", 0)
     monkeypatch.setattr(workqueue, "SETTLE_SECONDS", 0)
     term.start(*(resource(str(number)) for number in range(100)))

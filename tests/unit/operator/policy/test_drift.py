@@ -80,7 +80,7 @@ def test_verdict_from_a_trend(rank, reason):
     assert at_once(rank).reason == reason
 
 
-def test_message_has_the_place_the_figures_and_the_cure():
+def test_message_has_the_place_the_figures_and_the_remedy():
     assert at_once(worker(), growing(rank=1, lasting=600, risen=1700)).message.startswith(
         "Pod a, engine 0, rank 1: memory in live tensors has risen by 1,700 MiB since the warm-up, "
         "and grows by 120 MiB a minute. Restart the pod"

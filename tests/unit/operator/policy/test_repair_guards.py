@@ -55,10 +55,10 @@ class Watched(World):
             assert sum(each.name != repairs[-1].pod for each in self.serving) >= self.spec.replicas
         return await super().write_status(owner, status, version)
 
-    async def turn(self):
-        """An order that waits for its agent is checked after each turn that the operator survives."""
+    async def reconcile(self):
+        """An order that waits for its agent is checked after each reconcile that the operator survives."""
         reconciler = self.reconciler
-        await super().turn()
+        await super().reconcile()
         for replica in self.serving if reconciler is self.reconciler else []:
             order = json.loads(replica.annotations.get(names.ORDER_ANNOTATION, "null"))
             if order and order["id"] != (replica.receipt and replica.receipt.id):
@@ -98,7 +98,7 @@ def disturb(world, rng):
         case "mend" if replica:
             replica.faults -= {"silent", "pin", "deaf"}
         case "crash" if replica:
-            replica.turn(False)
+            replica.set_ready(False)
             replica.due = world.now + rng.choice([40, 200])
         case "evict" if replica:
             world.remove([replica], 1)

@@ -40,7 +40,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("action", "replicas", "faults", "results", "reason"), CASES.values(), ids=CASES)
-async def test_pod_gets_the_gentlest_allowed_repair_that_works(action, replicas, faults, results, reason):
+async def test_pod_gets_the_mildest_allowed_repair_that_works(action, replicas, faults, results, reason):
     world = await fleet(action, replicas)
     world.alive[0].faults |= faults
     await world.run(900)
@@ -159,7 +159,7 @@ async def test_attempts_are_forgotten_after_a_day():
     assert world.results == ["Rewarm Failed"] * 2
 
 
-async def test_pod_of_the_first_release_gets_no_order_and_the_status_has_the_cure():
+async def test_pod_that_cannot_take_orders_gets_no_order_and_the_status_has_the_remedy():
     world = await fleet("Replace")
     for template in (world.objects["Deployment"]["spec"]["template"], *(r.template for r in world.alive)):
         template["spec"]["volumes"][1]["downwardAPI"]["items"].pop()
@@ -214,7 +214,7 @@ async def test_order_that_a_slow_agent_has_not_taken_is_withdrawn_when_a_guard_o
     if change == "pause":
         world.edit(paused=True)
     else:
-        world.alive[1].turn(False)
+        world.alive[1].set_ready(False)
     await world.run(5)
     world.alive[0].faults.remove("deaf")
     await world.run(30)
@@ -248,6 +248,6 @@ async def test_restart_keeps_to_max_unavailable_even_with_the_budget_turned_off(
     world.edit(disruptionBudget={"enabled": False, "maxUnavailable": allowed})
     world.objects.pop("PodDisruptionBudget")
     world.alive[0].faults.add("leak")
-    world.alive[1].turn(False)
+    world.alive[1].set_ready(False)
     await world.run(200)
     assert world.results == results

@@ -105,7 +105,7 @@ async def test_rollout_ends_although_some_replicas_never_had_a_gpu(strategy):
     assert (runs(world, "--new"), world.fewest_ready) == (2, 1)
 
 
-async def test_only_pod_gives_way_to_its_cure_if_it_does_not_serve():
+async def test_only_pod_is_replaced_by_a_corrected_version_if_it_does_not_serve():
     world = World(1, args=["--broken"], rollout={"surgeWaitSeconds": 60})
     await world.run(60)
     world.edit(args=["--good"])
@@ -116,7 +116,7 @@ async def test_only_pod_is_not_taken_for_a_short_spell_of_unreadiness():
     world = await fleet(1, 1)
     world.edit(args=["--new"])
     await world.run(200)
-    world.serving[0].turn(False)
+    world.serving[0].set_ready(False)
     await world.run(30)
     assert world.alive[0].name == "m-1"
 
