@@ -14,8 +14,9 @@ PAGE = """\
 
 # Metrics
 
-What cannot be measured is absent, not zero. [Monitoring](monitoring.md) says how to collect these. Its \
-scrapes add the labels `namespace`, `deployment` and `pod`.
+These are the Prometheus metrics that glowplug exports. A value that cannot be measured is absent, not \
+zero. [The scrape configuration](../guides/monitoring.md) adds the labels `namespace`, `deployment` and \
+`pod`. [The glossary](../glossary.md) defines terms such as arena, baseline and floor.
 
 ## Each pod
 
@@ -24,8 +25,9 @@ From the agent, at `/metrics` on port 9480.
 {pod}
 ## Each worker
 
-These also have the labels `engine` (data-parallel) and `rank`. The allocator's counters run from the \
-engine's start, and on a warm pod they do not move. Baselines and floors are there while the pod is Ready.
+These also have the labels `engine` (data-parallel) and `rank`. The allocator's counters start with the \
+engine, and stay constant on a warm pod. Baselines and floors are exported only while the pod is Ready. \
+[Drift](../concepts/drift.md#how-leaks-are-detected) explains how a floor's rise is measured.
 
 {worker}
 ## The operator
@@ -35,8 +37,8 @@ From each replica, at `/metrics` on its port `health`.
 {operator}
 ## Users' traffic
 
-Recording rules for each pod: vLLM's own metrics, \
-[less the warm-up's requests](monitoring.md#warm-up-requests).
+These recording rules give each pod's vLLM metrics \
+[without the warm-up's requests](../guides/monitoring.md#warm-up-requests).
 
 | Series | Meaning |
 |---|---|

@@ -24,7 +24,7 @@ def _alert(alert: Alert) -> dict[str, object]:
         "annotations": {
             "summary": alert.summary,
             "description": alert.description,
-            "runbook": f"docs/runbook.md#{alert.name.lower()}",
+            "runbook": f"docs/guides/runbook.md#{alert.name.lower()}",
         },
     }
 

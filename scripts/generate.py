@@ -62,14 +62,14 @@ def reference(page: str) -> str:
 @click.command(help=__doc__)
 @click.option("--check", is_flag=True, help="Change nothing.")
 def main(check: bool) -> None:
-    page = REPO / "docs/resource.md"
+    page = REPO / "docs/reference/resource.md"
     wanted = {
         REPO / "crds/vllmdeployments.glowplug.dev.yaml": as_yaml(crd.definition()),
         REPO / "charts/glowplug/templates/crd.yaml": chart_template(),
         page: reference(page.read_text()),
         REPO / "charts/glowplug/files/rules.yaml": rules.as_yaml(),
         REPO / "charts/glowplug/files/dashboard.json": dashboard.as_json(),
-        REPO / "docs/metrics.md": metrics_reference.page(),
+        REPO / "docs/reference/metrics.md": metrics_reference.page(),
     }
     stale = [path for path, text in wanted.items() if not path.exists() or path.read_text() != text]
     if check and stale:

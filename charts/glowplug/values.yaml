@@ -68,7 +68,7 @@ monitoring:
     labels: {}
     # On every alert, for Alertmanager's routes.
     alertLabels: {}
-    # Where you publish docs/runbook.md. Each alert's runbook_url is this and the alert's anchor.
+    # Where you publish docs/guides/runbook.md. Each alert's runbook_url is this and the alert's anchor.
     runbookUrl: ""
     # The alerts do not see a resource's drift.maxGrowth. This stands for it.
     maxGrowthMiB: 512

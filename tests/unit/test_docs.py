@@ -7,7 +7,7 @@ import pytest
 
 from tests.rigs.paths import REPO
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
 
 
 def prose(page):
@@ -23,7 +23,7 @@ def sources(*folders):
     return [path.read_text() for folder in folders for path in (REPO / folder).rglob("*.py")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPO)))
 def test_every_link_and_make_target_leads_somewhere(page):
     broken = []
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
@@ -38,11 +38,12 @@ def test_every_link_and_make_target_leads_somewhere(page):
 
 
 def test_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+    paths = [page.relative_to(REPO) for page in PAGES[1:]]
+    assert [path for path in paths if f"({path}" not in PAGES[0].read_text()] == []
 
 
 def test_every_promise_names_tests_that_exist():
-    named = set(re.findall(r"`(test_\w+)`", (REPO / "docs/promises.md").read_text()))
+    named = set(re.findall(r"`(test_\w+)`", (REPO / "docs/reference/promises.md").read_text()))
     assert len(named) > 40
     assert named - set(re.findall(r"def (test_\w+)", "".join(sources("tests")))) == set()
 
@@ -50,6 +51,6 @@ def test_every_promise_names_tests_that_exist():
 def test_every_troubleshooting_heading_is_part_of_a_real_message():
     nodes = (node for text in sources("operator", "runtime") for node in ast.walk(ast.parse(text)))
     strings = "\n".join(n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
-    headings = re.findall(r"(?m)^### `(.*)`$", (REPO / "docs/troubleshooting.md").read_text())
+    headings = re.findall(r"(?m)^### `(.*)`$", (REPO / "docs/guides/troubleshooting.md").read_text())
     assert headings
     assert [heading for heading in headings if heading not in strings] == []

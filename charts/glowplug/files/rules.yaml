@@ -49,7 +49,7 @@ groups:
     annotations:
       summary: A pod is not getting warm.
       description: Pod {{ $labels.namespace }}/{{ $labels.pod }} is still starting or warming up, and takes no requests.
-      runbook: docs/runbook.md#glowplugneverwarm
+      runbook: docs/guides/runbook.md#glowplugneverwarm
   - alert: GlowplugWarmupFailed
     expr: |-
       max by (namespace, deployment, pod) (
@@ -64,7 +64,7 @@ groups:
     annotations:
       summary: A pod's warm-up has failed.
       description: Pod {{ $labels.namespace }}/{{ $labels.pod }} failed its warm-up. The resource's Stalled condition, and the agent's /status, say why.
-      runbook: docs/runbook.md#glowplugwarmupfailed
+      runbook: docs/guides/runbook.md#glowplugwarmupfailed
   - alert: GlowplugThrashing
     expr: |-
       max by (namespace, deployment, pod, engine, rank) (
@@ -77,7 +77,7 @@ groups:
     annotations:
       summary: torch has run out of GPU memory and flushed its cache.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}, engine {{ $labels.engine }}, rank {{ $labels.rank }}: allocator retries since the baseline: {{ $value }}. Each stalls every stream.'
-      runbook: docs/runbook.md#glowplugthrashing
+      runbook: docs/guides/runbook.md#glowplugthrashing
   - alert: GlowplugFlushed
     expr: |-
       max by (namespace, deployment, pod, engine, rank) (
@@ -91,7 +91,7 @@ groups:
     annotations:
       summary: Something has emptied torch's GPU cache.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}, engine {{ $labels.engine }}, rank {{ $labels.rank }}: segments freed since the baseline: {{ $value }}. The pod is no longer warm.'
-      runbook: docs/runbook.md#glowplugflushed
+      runbook: docs/guides/runbook.md#glowplugflushed
   - alert: GlowplugFragmenting
     expr: |-
       max by (namespace, deployment, pod, engine, rank) (
@@ -107,7 +107,7 @@ groups:
     annotations:
       summary: torch's GPU cache is growing in pieces.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}, engine {{ $labels.engine }}, rank {{ $labels.rank }}: reserved memory has grown by {{ $value | humanize1024 }}B more than tensors explain.'
-      runbook: docs/runbook.md#glowplugfragmenting
+      runbook: docs/guides/runbook.md#glowplugfragmenting
   - alert: GlowplugLeaking
     expr: |-
       max by (namespace, deployment, pod, engine, rank) (
@@ -122,7 +122,7 @@ groups:
     annotations:
       summary: Live tensors are piling up on a GPU.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}, engine {{ $labels.engine }}, rank {{ $labels.rank }}: live tensors have grown steadily, by {{ $value | humanize1024 }}B.'
-      runbook: docs/runbook.md#glowplugleaking
+      runbook: docs/guides/runbook.md#glowplugleaking
   - alert: GlowplugOutsideTorch
     expr: |-
       max by (namespace, deployment, pod, engine, rank) (
@@ -138,7 +138,7 @@ groups:
       summary: A worker's GPU memory is growing outside torch.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}, engine {{ $labels.engine }}, rank {{ $labels.rank }}: GPU memory that torch does not hold has grown steadily, by {{ $value | humanize1024
         }}B.'
-      runbook: docs/runbook.md#glowplugoutsidetorch
+      runbook: docs/guides/runbook.md#glowplugoutsidetorch
   - alert: GlowplugHostGrowth
     expr: |-
       max by (namespace, deployment, pod) (
@@ -155,7 +155,7 @@ groups:
     annotations:
       summary: A pod's host memory is heading for its limit.
       description: Pod {{ $labels.namespace }}/{{ $labels.pod }} will be killed for want of memory in {{ $value | humanizeDuration }} at this pace.
-      runbook: docs/runbook.md#glowplughostgrowth
+      runbook: docs/guides/runbook.md#glowplughostgrowth
   - alert: GlowplugHostMemoryNearLimit
     expr: |-
       max by (namespace, deployment, pod) (
@@ -167,7 +167,7 @@ groups:
     annotations:
       summary: A pod's host memory is near its limit.
       description: Pod {{ $labels.namespace }}/{{ $labels.pod }} uses {{ $value | humanizePercentage }} of its memory limit, not counting page cache.
-      runbook: docs/runbook.md#glowplughostmemorynearlimit
+      runbook: docs/guides/runbook.md#glowplughostmemorynearlimit
   - alert: GlowplugLateCompiles
     expr: |-
       max by (namespace, deployment, pod) (
@@ -181,7 +181,7 @@ groups:
     annotations:
       summary: A warm pod has compiled a kernel under traffic.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}: compiles since it became Ready: {{ $value }}. Each stalls every stream.'
-      runbook: docs/runbook.md#glowpluglatecompiles
+      runbook: docs/guides/runbook.md#glowpluglatecompiles
   - alert: GlowplugEngineHung
     expr: |-
       max by (namespace, deployment, pod) (
@@ -194,7 +194,7 @@ groups:
     annotations:
       summary: An engine hung, and was restarted.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}: restarts of a hung engine so far: {{ $value }}.'
-      runbook: docs/runbook.md#glowplugenginehung
+      runbook: docs/guides/runbook.md#glowplugenginehung
   - alert: GlowplugTelemetryMissing
     expr: |-
       max by (namespace, deployment, pod, source) (
@@ -214,7 +214,7 @@ groups:
     annotations:
       summary: A pod's metrics are missing, so other alerts cannot fire.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}: no metrics from its {{ $labels.source }}.'
-      runbook: docs/runbook.md#glowplugtelemetrymissing
+      runbook: docs/guides/runbook.md#glowplugtelemetrymissing
   - alert: GlowplugRepairsExhausted
     expr: |-
       max by (namespace, deployment) (
@@ -226,7 +226,7 @@ groups:
     annotations:
       summary: The operator has given up repairing a drifting model.
       description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} drifts, and gets no more repairs.
-      runbook: docs/runbook.md#glowplugrepairsexhausted
+      runbook: docs/guides/runbook.md#glowplugrepairsexhausted
   - alert: GlowplugOperatorDown
     expr: |-
       max by (namespace) (up{job="glowplug-operator"})
@@ -238,4 +238,4 @@ groups:
     annotations:
       summary: No replica of the operator is acting.
       description: Models keep serving, but no change is applied and no drift is repaired.
-      runbook: docs/runbook.md#glowplugoperatordown
+      runbook: docs/guides/runbook.md#glowplugoperatordown

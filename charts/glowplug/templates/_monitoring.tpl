@@ -24,7 +24,7 @@
 {{- fail (print
   "monitoring.enabled needs the PodMonitor and PrometheusRule CRDs (monitoring.coreos.com/v1), and the cluster has neither. "
   "Install prometheus-operator or kube-prometheus-stack first. "
-  "For a plain Prometheus, set monitoring.podMonitors.enabled and monitoring.rules.enabled to false, and see docs/monitoring.md. "
+  "For a plain Prometheus, set monitoring.podMonitors.enabled and monitoring.rules.enabled to false, and see docs/guides/monitoring.md. "
   "With `helm template`, add --api-versions monitoring.coreos.com/v1.") -}}
 {{- end -}}
 {{- end }}

@@ -64,7 +64,7 @@ def test_every_query_names_only_what_is_exported():
     assert all(name.startswith("vllm:") for each in RECORDINGS for name in unknown(each.expr))
 
 
-@pytest.mark.parametrize("page", sorted((REPO / "docs").glob("*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted((REPO / "docs").rglob("*.md")), ids=lambda page: page.name)
 def test_the_docs_name_only_what_is_exported(page):
     packages = {"glowplug_agent", "glowplug_operator", "glowplug_plugin"}
     words = re.findall(r"\b(?:pod:)?glowplug_\w+(?::\w+)?", page.read_text())

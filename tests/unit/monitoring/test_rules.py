@@ -202,7 +202,7 @@ def test_each_alert_has_a_case_that_fires_a_near_miss_and_a_runbook_entry():
     for cases in CASES.values():
         assert {case.split()[0] for case in cases} == {"fires", "not"}
     entries = re.findall(
-        r"^## (\w+)\n\n(\w+), (?:after (\w+)|at once)", (REPO / "docs/runbook.md").read_text(), re.M
+        r"^## (\w+)\n\n(\w+), (?:after (\w+)|at once)", (REPO / "docs/guides/runbook.md").read_text(), re.M
     )
     assert entries == [
         (alert.name, alert.severity.capitalize(), alert.wait.removeprefix("0s")) for alert in ALERTS
