@@ -98,7 +98,7 @@ class Monkey:
         while time.monotonic() < end:
             self._random.shuffle(acts)
             for act in (act for act in acts if time.monotonic() < end):
-                # A budget may refuse an eviction, and a pod may go between the look and the blow.
+                # A budget may refuse an eviction, and a chosen pod may already be gone.
                 with contextlib.suppress(control.CommandError):
                     act()
                     self.done[act.__name__] += 1

@@ -23,7 +23,7 @@ SCRAPE_SECONDS = 1
 
 
 def step_microseconds(*, hooked: bool) -> float:
-    """The plugin's real hooks, round a worker that does nothing."""
+    """Times one step of a worker that does nothing, with or without the plugin's real hooks."""
     worker: Any = SimpleNamespace(
         **dict.fromkeys(vllm_hooks.STARTING, lambda: None),
         execute_model=lambda _: None,
@@ -31,8 +31,8 @@ def step_microseconds(*, hooked: bool) -> float:
         model_runner=SimpleNamespace(device=SimpleNamespace(type="cpu")),
     )
     if hooked:
-        member = Worker(worker)
-        vllm_hooks.on_step(worker, member._before_step, member._step_failed)
+        instrumented = Worker(worker)
+        vllm_hooks.on_step(worker, instrumented._before_step, instrumented._step_failed)
     batch = SimpleNamespace(num_scheduled_tokens=dict.fromkeys(range(1024), 1))
 
     def step() -> None:
@@ -47,7 +47,7 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def plugin_seconds(processes: list[psutil.Process]) -> float:
-    """Time on a core of the plugin's threads, which the kernel counts in nanoseconds."""
+    """CPU time of the plugin's threads, which the kernel counts in nanoseconds."""
     tasks = (task for process in processes for task in Path(f"/proc/{process.pid}/task").iterdir())
     ours = (task for task in tasks if (task / "comm").read_text().startswith("glowplug"))
     return sum(int((task / "schedstat").read_text().split()[0]) for task in ours) / 1e9

@@ -23,7 +23,7 @@ def milliseconds(command: list[str]) -> float:
 
 
 def main() -> None:
-    # In turns, so that the machine's load falls on all alike.
+    # Interleaved, so that the machine's load affects every command equally.
     rounds = [[milliseconds(command) for command in COMMANDS.values()] for _ in range(ROUNDS)]
     columns = {
         name: {"Median": f"{statistics.median(times):.0f}", "Range": f"{min(times):.0f} to {max(times):.0f}"}

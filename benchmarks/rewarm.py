@@ -1,4 +1,4 @@
-"""The longest wait between two tokens of a stream, in spells with a Rewarm and in spells without."""
+"""The longest wait between two tokens of a stream, in intervals with and without a Rewarm."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ import aiohttp
 from benchmarks.common import OUT, Gpu, publish
 from tests.rigs.engine import Engine
 
-STREAMS, SPELLS, SPELL_SECONDS = 64, 7, 1.5
+STREAMS, INTERVALS, INTERVAL_SECONDS = 64, 7, 1.5
 
 
 async def stream(http: aiohttp.ClientSession, arrivals: list[float]) -> None:
@@ -45,7 +45,7 @@ async def measure(engine: Engine, orders: Path) -> dict[str, list[float]]:
 
     async def longest_gap(*work: Callable[[], Awaitable[None]]) -> float:
         first = len(streams[0]) - 1
-        await asyncio.gather(asyncio.sleep(SPELL_SECONDS), *(each() for each in work))
+        await asyncio.gather(asyncio.sleep(INTERVAL_SECONDS), *(each() for each in work))
         await asyncio.sleep(0.2)
         return max(b - a for a, b in itertools.pairwise(streams[0][first:])) * 1000
 
@@ -56,9 +56,9 @@ async def measure(engine: Engine, orders: Path) -> dict[str, list[float]]:
         running = [tasks.create_task(stream(http, arrivals)) for arrivals in streams]
         while not all(streams):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
-        for spell in range(SPELLS):
+        for interval in range(INTERVALS):
             gaps["no Rewarm"].append(await longest_gap())
-            gaps["Rewarm"].append(await longest_gap(partial(rewarm, engine, orders, str(spell))))
+            gaps["Rewarm"].append(await longest_gap(partial(rewarm, engine, orders, str(interval))))
         for task in running:
             task.cancel()
     return gaps
@@ -72,8 +72,8 @@ def main() -> None:
             engine.wait_ready()
             gaps = asyncio.run(measure(engine, orders))
     columns = {
-        name: {"Longest wait, median spell (ms)": f"{statistics.median(each):.0f}"}
-        | {"in the worst spell (ms)": f"{max(each):.0f}"}
+        name: {"Longest wait, median interval (ms)": f"{statistics.median(each):.0f}"}
+        | {"in the worst interval (ms)": f"{max(each):.0f}"}
         for name, each in gaps.items()
     }
     publish("rewarm", gpu.label, columns)

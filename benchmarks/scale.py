@@ -13,7 +13,7 @@ NAMES = {"kopf": "bare kopf", "glowplug": "glowplug"}
 
 
 def measure(cluster: control.Cluster, subject: str, size: int, *, brief: bool) -> dict[str, str]:
-    """Each run has a new cluster, and happens inside its network. A brief one leaves out two steps."""
+    """Runs one measurement inside a new cluster's network. A brief one leaves out two steps."""
     with cluster.owned():
         cluster.up()
         cluster.kubectl("apply", "-f", REPO / "crds")

@@ -14,23 +14,23 @@ from tests.rigs import traffic
 from tests.rigs.allocator.replay import Judge
 from tests.rigs.engine import LLAMA, Engine
 
-INTERVALS = (1, 15, 60)
+SCRAPE_INTERVALS = (1, 15, 60)
 MIB = 1 << 20
 
 
 def send(url: str, end: float) -> int:
-    """Spells of each kind of traffic, with idle ones between. Returns how many there were."""
-    for spell in itertools.count():
+    """Sends intervals of each kind of traffic, with idle ones between. Returns how many there were."""
+    for number in itertools.count():
         if time.monotonic() >= end:
             break
-        if spell % 6 == 2:
+        if number % 6 == 2:
             traffic.ramp(url, "heavy")
-        elif spell % 2:
-            traffic.fuzz(url, seed=spell, waves=6)
+        elif number % 2:
+            traffic.fuzz(url, seed=number, waves=6)
         else:
-            traffic.one_shape(url, seconds=20, users=1 + spell % 16)
-        time.sleep(max(0, min(120 if spell % 8 == 7 else 30, end - time.monotonic())))
-    return spell
+            traffic.one_shape(url, seconds=20, users=1 + number % 16)
+        time.sleep(max(0, min(120 if number % 8 == 7 else 30, end - time.monotonic())))
+    return number
 
 
 def figures(reports: list[Status]) -> dict[str, str]:
@@ -59,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     seconds = parser.parse_args().minutes * 60
-    judges = {interval: Judge() for interval in INTERVALS}
+    judges = {interval: Judge() for interval in SCRAPE_INTERVALS}
     reports: list[Status] = []
     suspected = 0
     with (
@@ -78,10 +78,14 @@ def main() -> None:
             reports.append(report)
             suspected += judges[1].suspects
             time.sleep(max(0, start + len(reports) - time.monotonic()))
-        spells = sending.result()
+        sent = sending.result()
 
     verdicts = [change for judge in judges.values() for change in judge.changes]
-    rows = {"Seconds": str(len(reports)), "Spells of traffic": str(spells), "Verdicts": str(len(verdicts))}
+    rows = {
+        "Seconds": str(len(reports)),
+        "Intervals of traffic": str(sent),
+        "Verdicts": str(len(verdicts)),
+    }
     rows["Seconds in which any rule held"] = str(suspected)
     publish("soak", "Soak", {"Pretend GPU": rows | figures(reports)})
     sys.exit(f"Healthy traffic got verdicts: {verdicts}" if verdicts else None)

@@ -27,7 +27,7 @@ class Alert:
 
 
 def _by(labels: str, *lines: str) -> str:
-    """Drops the scrape's own labels, so that an alert is the same one whichever of its clauses holds."""
+    """Keeps only `labels`, so that an alert has the same identity whichever of its clauses holds."""
     return "\n".join([f"max by ({labels}) (", *(f"  {line}" for line in lines), ")"])
 
 
@@ -36,7 +36,10 @@ def _since_baseline(counter: str) -> str:
 
 
 def _while_firing(name: str, labels: str) -> str:
-    """A looser clause then keeps it from flapping. `keep_firing_for` would keep it after a repair too."""
+    """Applies a looser clause only while the alert fires, to stop it flapping.
+
+    `keep_firing_for` would also keep the alert on after a repair.
+    """
     return f'and on ({labels}) ALERTS{{alertname="{name}", alertstate="firing"}}'
 
 
@@ -54,18 +57,18 @@ def _grows(name: str, memory: str) -> str:
 
 
 FREES, RETRIES = _since_baseline("device_frees"), _since_baseline("retries")
-# Such a pod had no warm-up of its own, and takes no Rewarm.
+# An observe-only pod had no warm-up, and cannot be rewarmed.
 NOT_OBSERVING = f'unless on ({POD}) glowplug_phase{{phase="Observing"}} == 1'
-ON_ITS_WAY = 'glowplug_phase{phase=~"Starting|Warming"} == 1'
+STARTING_OR_WARMING = 'glowplug_phase{phase=~"Starting|Warming"} == 1'
 
 ALERTS = [
     Alert(
         "GlowplugNeverWarm",
         "warning",
         "30m",
-        "A pod is not getting warm.",
+        "A pod is taking too long to become warm.",
         f"{THE_POD} is still starting or warming up, and takes no requests.",
-        _by(POD, ON_ITS_WAY),
+        _by(POD, STARTING_OR_WARMING),
     ),
     Alert(
         "GlowplugWarmupFailed",
@@ -77,7 +80,7 @@ ALERTS = [
             POD,
             'glowplug_phase{phase="Failed"} == 1',
             # The agent tries again, and the alert holds while it does.
-            f"or {ON_ITS_WAY}",
+            f"or {STARTING_OR_WARMING}",
             f'  and on ({POD}) max_over_time(glowplug_phase{{phase="Failed"}}[20m]) == 1',
             f"  unless on ({POD}) max_over_time(glowplug_warm[20m]) == 1",
         ),
@@ -102,7 +105,7 @@ ALERTS = [
         "GlowplugFragmenting",
         "warning",
         "1m",
-        "torch's GPU cache is growing in pieces.",
+        "torch's GPU cache is fragmenting.",
         f"{THE_RANK}: reserved memory has grown by {BYTES} more than tensors explain.",
         _by(
             WORKER,
@@ -117,7 +120,7 @@ ALERTS = [
         "GlowplugLeaking",
         "warning",
         "1m",
-        "Live tensors are piling up on a GPU.",
+        "Live tensors are accumulating on a GPU.",
         f"{THE_RANK}: live tensors have grown steadily, by {BYTES}.",
         _grows("GlowplugLeaking", "live"),
     ),
@@ -134,7 +137,7 @@ ALERTS = [
         "critical",
         "1m",
         "A pod's host memory is heading for its limit.",
-        f"{THE_POD} will be killed for want of memory in {{{{ $value | humanizeDuration }}}} at this pace.",
+        f"{THE_POD} will reach its memory limit in {{{{ $value | humanizeDuration }}}} at this rate.",
         _by(
             POD,
             "glowplug_host_time_to_limit_seconds < 3600",
@@ -206,9 +209,9 @@ ALERTS = [
         "GlowplugOperatorDown",
         "warning",
         "5m",
-        "No replica of the operator is acting.",
+        "The operator has no leader.",
         "Models keep serving, but no change is applied and no drift is repaired.",
-        # By namespace, so that one release's leader does not stand for another's.
+        # By namespace, so that one release's leader does not hide another release's outage.
         f"max by (namespace) (up{{{OPERATOR_JOB}}})\n"
         "  unless on (namespace) glowplug_operator_leader == 1\n"
         f"or absent(up{{{OPERATOR_JOB}}})",

@@ -1,4 +1,4 @@
-"""The Grafana dashboard: its variables, its marks and its rows."""
+"""The Grafana dashboard: its variables, its annotations and its rows."""
 
 import json
 
@@ -42,44 +42,44 @@ def _variable(label: str, *within: str) -> QueryVariable:
     )
 
 
-def _marks(name: str, colour: str, title: str, expr: str) -> AnnotationQuery:
-    marks = AnnotationQuery().name(name).datasource(DATA_SOURCE).enable(True).icon_color(colour)
-    return marks.expr(expr).step("15s").title_format(title).tag_keys("namespace,deployment")
+def _annotation(name: str, colour: str, title: str, expr: str) -> AnnotationQuery:
+    query = AnnotationQuery().name(name).datasource(DATA_SOURCE).enable(True).icon_color(colour)
+    return query.expr(expr).step("15s").title_format(title).tag_keys("namespace,deployment")
 
 
-def _a_step_before(counter: str) -> str:
-    """A scrape that failed just then hides nothing."""
+def _previous(counter: str) -> str:
+    """The counter one interval ago. It looks back further, so that a failed scrape hides no change."""
     return f"last_over_time({counter}[5m] offset $__interval)"
 
 
 def _flushes() -> AnnotationQuery:
-    """Only its moment: a band until the repair would let one pod colour every panel."""
+    """Marks the moment of each flush. A band up to the repair would let one pod colour every panel."""
     frees = of("glowplug_allocator_device_frees_total")
-    expr = f"{frees} > {_a_step_before(frees)} > glowplug_allocator_baseline_device_frees"
-    return _marks("Flushes", "red", "Flush in {{pod}}", f"max by ({POD}) ({expr})")
+    expr = f"{frees} > {_previous(frees)} > glowplug_allocator_baseline_device_frees"
+    return _annotation("Flushes", "red", "Flush in {{pod}}", f"max by ({POD}) ({expr})")
 
 
 def _repairs() -> AnnotationQuery:
     count = of("glowplug_repairs_total")
-    return _marks(
-        "Repairs", "blue", "{{action}} of {{pod}}: {{result}}", f"{count} > {_a_step_before(count)}"
+    return _annotation(
+        "Repairs", "blue", "{{action}} of {{pod}}: {{result}}", f"{count} > {_previous(count)}"
     )
 
 
 def _replacements() -> AnnotationQuery:
-    """Only the operator knows of them. Its counter is born at 1, so a new series is a repair too."""
+    """Marks each Replace, from the operator's counter. That starts at 1, so a new series counts too."""
     count = f'glowplug_operator_repairs_total{{action="Replace", {RESOURCES}}}'
-    born = f"({count} > 0 unless {_a_step_before(count)})"
-    was_scraped = _a_step_before(f"up{{{OPERATOR_JOB}}}")
-    expr = f"{count} > {_a_step_before(count)} or {born} and on (instance) {was_scraped}"
-    return _marks("Replacements", "purple", "Replace in {{deployment}}: {{result}}", expr)
+    is_new = f"({count} > 0 unless {_previous(count)})"
+    was_scraped = _previous(f"up{{{OPERATOR_JOB}}}")
+    expr = f"{count} > {_previous(count)} or {is_new} and on (instance) {was_scraped}"
+    return _annotation("Replacements", "purple", "Replace in {{deployment}}: {{result}}", expr)
 
 
 def build() -> model.Dashboard:
     board = (
         Dashboard("glowplug")
         .uid("glowplug")
-        .description("Whether vLLM's pods are warm, where their GPU memory is, and whether it is moving.")
+        .description("Whether vLLM's pods are warm, where their GPU memory is, and whether it drifts.")
         .tags(["glowplug", "vllm"])
         .time("now-1h", "now")
         .refresh("30s")

@@ -78,7 +78,7 @@ def figure(
     absent: str = "No data",
     names: Mapping[int, tuple[str, str]] | None = None,
 ) -> stat.Panel:
-    """Each of `colours` holds from its value up. The one for None is also that of a missing figure."""
+    """A stat panel. Each of `colours` applies from its value up, and None's to a missing value too."""
     steps = [model.Threshold(value, colour) for value, colour in colours.items()]
     return (
         _panel(stat.Panel(), title, description, unit, (width, 4), [query])

@@ -1,4 +1,4 @@
-"""vLLM's own metrics, less the warm-up's requests.
+"""Recording rules for vLLM's metrics without the warm-up's requests.
 
 vLLM is scraped only while its pod is Ready, so a first warm-up is over before the first sample. After a
 restart or a wake, though, a rate's window can hold a sample from each side of a warm-up.
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from monitoring.labels import POD, VLLM_JOB
 
-# The agent knows before Kubernetes does. `unless`, so that a missing agent takes no figures away.
+# The agent reports unreadiness before Kubernetes does. With `unless`, a missing agent removes no series.
 NOT_READY = f"unless on ({POD}) glowplug_ready == 0"
 # Longer than a rate's window, since the agent and vLLM are not scraped at the same moment.
 WARMED_AGAIN = f"unless on ({POD}) changes(glowplug_warmup_end_timestamp_seconds[90s]) > 0"

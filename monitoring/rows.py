@@ -66,7 +66,7 @@ def summary() -> Panels:
     )
     yield figure(
         "Verdicts",
-        "Pods of the chosen deployments with each drift verdict. Unknown ones cannot be judged.",
+        "Pods with each drift verdict, in the chosen deployments. Unknown means that data is missing.",
         "none",
         4,
         Query(
@@ -75,7 +75,7 @@ def summary() -> Panels:
         ),
         {None: "text", 0: "green", 1: "red"},
     ).override_by_name("Unknown", [coloured("orange")])
-    # The empty alternatives let in the alerts that belong to no one pod.
+    # The empty alternatives match alerts that lack the label, such as the operator's.
     firing = (
         'ALERTS{alertname=~"Glowplug.+", alertstate="firing", '
         'namespace=~"$namespace|", deployment=~"$deployment|", pod=~"$pod|"}'
@@ -94,7 +94,7 @@ def summary() -> Panels:
     )
     yield figure(
         "GPU headroom",
-        "How much more torch may reserve before it must flush its cache, on the tightest GPU.",
+        "How much more torch may reserve before it must flush its cache, on the fullest GPU.",
         "bytes",
         3,
         Query("", f"min({of('glowplug_allocator_limit_bytes')} - glowplug_allocator_reserved_bytes)"),
@@ -102,7 +102,7 @@ def summary() -> Panels:
     )
     yield figure(
         "Host headroom",
-        "The part of its memory limit that the tightest container has left, of those that have one.",
+        "The unused share of the memory limit, in the container that is closest to its limit.",
         "percentunit",
         3,
         Query("", f"min(1 - {of('glowplug_host_used_bytes')} / glowplug_host_limit_bytes)"),
@@ -110,7 +110,7 @@ def summary() -> Panels:
     ).decimals(0)
     yield figure(
         "Operator",
-        "Whether a replica of the operator is acting. Pods serve without it.",
+        "Whether a replica of the operator is the leader. Pods serve without it.",
         "none",
         3,
         Query("", f"max(glowplug_operator_leader{{{OPERATOR_JOB}}}) or vector(0)"),
@@ -133,7 +133,7 @@ def _rise(memory: str) -> str:
 def memory_and_latency() -> Panels:
     yield graph(
         "Reserved GPU memory against its baseline",
-        "What torch holds on each GPU. On a warm pod it lies on the dashed baseline.",
+        "Memory that torch holds on each GPU. A warm pod stays at its dashed baseline.",
         "bytes",
         (12, 8),
         Query(RANK, f"max by ({WORKER}) ({of('glowplug_allocator_reserved_bytes')})"),
@@ -186,7 +186,7 @@ def memory_and_latency() -> Panels:
     )
     yield graph(
         "GPU memory gained since Ready",
-        "The rise of each 30 s minimum. A line that keeps climbing is a leak.",
+        "Growth of the lowest value in the last 30 s. A line that keeps climbing is a leak.",
         "bytes",
         (12, 7),
         Query(f"{RANK} live tensors", f"max by ({WORKER}) ({_rise('live')})"),
@@ -232,7 +232,7 @@ def start_up() -> Panels:
     )
     yield states(
         "Phase",
-        "Each pod's way from its start to warm, and on.",
+        "Each pod's phase over time.",
         (12, 8),
         Query("{{pod}}", f"max by ({POD}) ({coded})"),
         {code: (phase.value, PHASE_COLOURS.get(phase, "#808080")) for code, phase in codes.items()},
@@ -246,7 +246,7 @@ def start_up() -> Panels:
             Query(stage, f"max({of('glowplug_startup_stage_duration_seconds', f'stage={stage!r}')})")
             for stage in ("imports", "weights", "profile", "capture", "server")
         ),
-        # Not the latest warm-up's time, which after a wake is that of only a few steps.
+        # The sum of the steps: after a wake, the latest warm-up's duration covers only a few of them.
         Query("warm-up", f"max(sum by ({POD}) ({steps}))", "yellow"),
     )
     yield bars(
@@ -269,7 +269,7 @@ def host() -> Panels:
     )
     yield graph(
         "Host memory gained since Ready",
-        "The rise of the 30 s minimum. A cache levels off, and a leak does not.",
+        "Growth of the lowest value in the last 30 s. A cache levels off, and a leak does not.",
         "bytes",
         (12, 7),
         Query("{{pod}}", f"max by ({POD}) ({_rise('host')})"),
@@ -309,7 +309,7 @@ def operator() -> Panels:
     )
     yield graph(
         "Reads of agents",
-        "The operator's own scrapes. It cannot judge a pod that it cannot read.",
+        "The operator's scrapes of the agents. It cannot detect drift in a pod that it cannot read.",
         "ops",
         (8, 7),
         *(
@@ -319,7 +319,7 @@ def operator() -> Panels:
     )
     yield graph(
         "Reconciles",
-        "Turns that resources were given, and those that failed.",
+        "Reconciles each second, and how many of them failed.",
         "ops",
         (8, 7),
         Query("All", f"sum({_operator_rate('reconciles_total')})", "green"),
@@ -328,7 +328,7 @@ def operator() -> Panels:
     buckets = f"sum by (le) ({_operator_rate('reconcile_duration_seconds_bucket')})"
     yield graph(
         "Reconcile time",
-        "How long a turn takes.",
+        "How long one reconcile takes.",
         "s",
         (8, 7),
         *(Query(f"P{rank}", f"histogram_quantile({rank / 100}, {buckets})") for rank in (99, 50)),
@@ -336,7 +336,7 @@ def operator() -> Panels:
     yield (
         graph(
             "Queue depth",
-            "Resources with a change that is not acted on yet.",
+            "Resources that are waiting to be reconciled after a change.",
             "short",
             (8, 7),
             Query("Waiting", f"sum(glowplug_operator_queue_depth{{{OPERATOR_JOB}}})"),

@@ -22,7 +22,7 @@ from tests.rigs.paths import CACHE, MODELS, REPO, RIGS
 
 QUESTION = "What is the capital of France?"
 CHAT = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 32, "temperature": 0}
-PATIENCE_SECONDS = 1200
+TIMEOUT_SECONDS = 1200
 STARTED = time.monotonic()
 
 
@@ -45,7 +45,7 @@ def example() -> Any:
 
 def follow(look: Callable[[], tuple[str, bool]]) -> None:
     """Prints each new state that `look` returns, until it says that the model is Ready."""
-    shown, deadline = "", time.monotonic() + PATIENCE_SECONDS
+    shown, deadline = "", time.monotonic() + TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         state, ready = look()
         if state and state != shown:
@@ -53,7 +53,7 @@ def follow(look: Callable[[], tuple[str, bool]]) -> None:
         if ready:
             return
         time.sleep(1)
-    raise DemoError(f"The model was not Ready after {PATIENCE_SECONDS} s.")
+    raise DemoError(f"The model was not Ready after {TIMEOUT_SECONDS} s.")
 
 
 def ask(post: Callable[[Any], Any]) -> None:
@@ -104,7 +104,7 @@ def in_a_cluster(cluster: control.Cluster) -> None:
     [pod] = cluster.get("pods", "-l", "glowplug.dev/name=smol")["items"]
     print_report(Status.model_validate(cluster.agent_status(pod)))
     print("\n" + textwrap.indent(cluster.kubectl("get", "vllmd"), "  "))
-    print("The cluster is still running. Look round it, then remove it:\n")
+    print("The cluster is still running. Explore it, then remove it:\n")
     print(f"  {control.SCRIPT.relative_to(REPO)} exec kubectl describe vllmd smol\n  make demo-down")
 
 

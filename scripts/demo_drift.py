@@ -1,4 +1,4 @@
-"""`make demo-drift`: flushes a warm pod's GPU cache under traffic, and watches the operator mend it."""
+"""`make demo-drift`: flushes a warm pod's GPU cache under traffic, and watches the operator repair it."""
 
 import subprocess
 import time
@@ -55,7 +55,7 @@ def show_drifting(llama: Workload, status: str) -> str:
     return str(found["reason"])
 
 
-def flush_and_mend(llama: Workload) -> None:
+def flush_and_repair(llama: Workload) -> None:
     say("A warm pod's memory, read from torch by the rig's own probe:")
     show_flat(llama)
     show_drifting(llama, "False")
@@ -75,7 +75,7 @@ def flush_and_mend(llama: Workload) -> None:
     show_drifting(llama, "False")
     order = llama.agent().get("order") or {}
     say(f"  {order.get('action')} {order.get('state')}. {order.get('message')}")
-    require((order.get("action"), order.get("state")) == ("Rewarm", "Succeeded"), "No Rewarm mended it.")
+    require((order.get("action"), order.get("state")) == ("Rewarm", "Succeeded"), "No Rewarm repaired it.")
     show_flat(llama)
 
 
@@ -93,7 +93,7 @@ def main() -> None:
         life = probed.life(llama)
         say("Four users stream through the Service from now on")
         with Streams(llama, **probed.REQUEST) as streams:
-            flush_and_mend(llama)
+            flush_and_repair(llama)
         say(f"{streams.finished} streams finished, and {len(streams.lost)} failed or were cut.")
         require(not streams.lost, f"Requests were lost: {streams.lost[:3]}")
         require(probed.life(llama) == life, "The pod restarted, or left the Service.")

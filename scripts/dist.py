@@ -60,7 +60,7 @@ def _member(archive: tarfile.TarFile, name: str) -> bytes:
 
 
 def image_version(path: Path) -> str:
-    """Of the glowplug that is installed in it, whatever its tag says."""
+    """The version of the glowplug that is installed in the image, whatever its tag says."""
     with tarfile.open(path) as image:
         for name in reversed(json.loads(_member(image, "manifest.json"))[0]["Layers"]):
             with tarfile.open(fileobj=image.extractfile(name), mode="r|*") as layer:

@@ -28,7 +28,7 @@ NEVER_RUNS = {"schedulerName": "none"}
 INTERVAL_SECONDS = 10
 WINDOW_SECONDS = 2.5 * INTERVAL_SECONDS
 CHANGES, CHANGES_PER_SECOND = 100, 5
-PATIENCE_SECONDS = 400
+TIMEOUT_SECONDS = 400
 
 
 def condition(resource: Json, kind: str) -> Json:
@@ -38,7 +38,7 @@ def condition(resource: Json, kind: str) -> Json:
 
 
 async def until(check: Callable[[], object], pause: float = 0.1) -> None:
-    async with asyncio.timeout(PATIENCE_SECONDS):
+    async with asyncio.timeout(TIMEOUT_SECONDS):
         while not check():  # noqa: ASYNC110
             await asyncio.sleep(pause)
 
@@ -105,7 +105,7 @@ class Run:
         return time.monotonic() - began
 
     async def converge(self) -> None:
-        """From the start of the operator's process, which finds all the resources waiting."""
+        """Measures convergence from the start of the operator, with all the resources already created."""
         await asyncio.gather(*map(self._create, self._names))
         server_seconds, size = server_cpu_seconds(), len(self._names)
         began = time.monotonic()
@@ -133,7 +133,7 @@ class Run:
 
         start = cpu()
         await asyncio.gather(*(self._call("POST", path_of("Pod", "default"), pod) for pod in pods))
-        # A whole interval, so that both spans hold the same turns.
+        # A whole interval, so that both spans hold the same reconciles.
         span = INTERVAL_SECONDS * math.ceil((time.monotonic() - began) / INTERVAL_SECONDS)
         await asyncio.sleep(began + span - time.monotonic())
         middle = cpu()
@@ -142,7 +142,7 @@ class Run:
         self.figures["CPU time while as many unrelated pods are made / idle (s)"] = figure
 
     async def give_each_a_pod(self) -> None:
-        """Plays the kubelet."""
+        """Gives each resource a pod, and sets its status as a kubelet would."""
 
         async def make_ready(pod: Json) -> None:
             address = self._agents.add(pod["metadata"]["uid"])
@@ -160,7 +160,7 @@ class Run:
         await until(lambda: self._count("Drifting", "False") == size - size // 10, pause=0.5)
 
     async def settled(self) -> None:
-        # The control plane outweighs the operator on these cores, and leaves it events to catch up on.
+        # The control plane takes most of these cores, so the operator has a backlog of events.
         await self._quiet(2 * INTERVAL_SECONDS)
         before, began = await self._subject.usage(), time.monotonic()
         await asyncio.sleep(WINDOW_SECONDS)

@@ -16,7 +16,7 @@ crds:
   # One that this release does not own is left alone.
   install: true
 
-# One acts, and the others stand by.
+# One is the leader, and the others stand by.
 replicas: 2
 
 # Manage models only in these namespaces, with a Role in each and no ClusterRole. Empty means all.
@@ -59,7 +59,7 @@ monitoring:
     labels: {}
     # At most 30, since the rules take rates over one minute.
     intervalSeconds: 15
-    # Where to look for models' pods. Wherever the operator does, if empty.
+    # The namespaces of the model pods. Empty means the same as watchNamespaces.
     namespaces: []
     # For a vLLM that serves TLS. It is scraped by its pod's address, which a certificate seldom names.
     vllmTlsConfig: {insecureSkipVerify: true}
@@ -70,7 +70,7 @@ monitoring:
     alertLabels: {}
     # Where you publish docs/guides/runbook.md. Each alert's runbook_url is this and the alert's anchor.
     runbookUrl: ""
-    # The alerts do not see a resource's drift.maxGrowth. This stands for it.
+    # The alerts' drift threshold. They cannot see a resource's drift.maxGrowth.
     maxGrowthMiB: 512
     # By alert name, such as GlowplugNeverWarm: {for: 1h, severity: critical}, or {enabled: false}.
     alerts: {}
@@ -78,5 +78,5 @@ monitoring:
     enabled: true
     labels: {}
     annotations: {}
-    # The release's if empty.
+    # Empty means the release's namespace.
     namespace: ""

@@ -47,7 +47,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: A pod is not getting warm.
+      summary: A pod is taking too long to become warm.
       description: Pod {{ $labels.namespace }}/{{ $labels.pod }} is still starting or warming up, and takes no requests.
       runbook: docs/guides/runbook.md#glowplugneverwarm
   - alert: GlowplugWarmupFailed
@@ -105,7 +105,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: torch's GPU cache is growing in pieces.
+      summary: torch's GPU cache is fragmenting.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}, engine {{ $labels.engine }}, rank {{ $labels.rank }}: reserved memory has grown by {{ $value | humanize1024 }}B more than tensors explain.'
       runbook: docs/guides/runbook.md#glowplugfragmenting
   - alert: GlowplugLeaking
@@ -120,7 +120,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: Live tensors are piling up on a GPU.
+      summary: Live tensors are accumulating on a GPU.
       description: 'Pod {{ $labels.namespace }}/{{ $labels.pod }}, engine {{ $labels.engine }}, rank {{ $labels.rank }}: live tensors have grown steadily, by {{ $value | humanize1024 }}B.'
       runbook: docs/guides/runbook.md#glowplugleaking
   - alert: GlowplugOutsideTorch
@@ -154,7 +154,7 @@ groups:
       severity: critical
     annotations:
       summary: A pod's host memory is heading for its limit.
-      description: Pod {{ $labels.namespace }}/{{ $labels.pod }} will be killed for want of memory in {{ $value | humanizeDuration }} at this pace.
+      description: Pod {{ $labels.namespace }}/{{ $labels.pod }} will reach its memory limit in {{ $value | humanizeDuration }} at this rate.
       runbook: docs/guides/runbook.md#glowplughostgrowth
   - alert: GlowplugHostMemoryNearLimit
     expr: |-
@@ -236,6 +236,6 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: No replica of the operator is acting.
+      summary: The operator has no leader.
       description: Models keep serving, but no change is applied and no drift is repaired.
       runbook: docs/guides/runbook.md#glowplugoperatordown

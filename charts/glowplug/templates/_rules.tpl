@@ -24,7 +24,7 @@
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch]
-# Only for dry runs, which ask every disruption budget before a repair.
+# Only for dry-run evictions, which check every PodDisruptionBudget before a repair.
 - apiGroups: [""]
   resources: [pods/eviction]
   verbs: [create]
