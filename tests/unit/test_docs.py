@@ -1,6 +1,7 @@
 """What the manual points to exists."""
 
 import ast
+import pkgutil
 import re
 
 import pytest
@@ -54,3 +55,25 @@ def test_every_troubleshooting_heading_is_part_of_a_real_message():
     headings = re.findall(r"(?m)^### `(.*)`$", (REPO / "docs/guides/troubleshooting.md").read_text())
     assert headings
     assert [heading for heading in headings if heading not in strings] == []
+
+
+def test_the_python_on_offer_exists_and_its_example_runs():
+    page = (REPO / "docs/reference/python.md").read_text()
+    rows = re.findall(r"(?m)\| `(glowplug_[\w.]+)` \| (.*) \|$", page)
+    offered = [f"{module}:{name}" for module, names in rows for name in re.findall(r"\w+", names)]
+    assert len(offered) > 15
+    assert all(map(pkgutil.resolve_name, offered))
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], made := {})
+    assert made["budget"]["kind"] == "PodDisruptionBudget"
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_every_source_path_in_the_developers_pages_exists(page):
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", prose(REPO / "docs" / page)))
+    files = [
+        f"/{path.relative_to(REPO)}"
+        for folder in ("operator", "runtime", "tests", "monitoring")
+        for path in (REPO / folder).rglob("*.py")
+    ] + [f"/{path.relative_to(REPO)}" for path in (REPO / "tests/rigs").rglob("*.sh")]
+    assert named
+    assert {name for name in named if not any(f"/{name}" in file for file in files)} == set()

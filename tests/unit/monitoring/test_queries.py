@@ -66,7 +66,7 @@ def test_every_query_names_only_what_is_exported():
 
 @pytest.mark.parametrize("page", sorted((REPO / "docs").rglob("*.md")), ids=lambda page: page.name)
 def test_the_docs_name_only_what_is_exported(page):
-    packages = {"glowplug_agent", "glowplug_operator", "glowplug_plugin"}
+    packages = {"glowplug_agent", "glowplug_cli", "glowplug_operator", "glowplug_plugin"}
     words = re.findall(r"\b(?:pod:)?glowplug_\w+(?::\w+)?", page.read_text())
     # One that ends in `_` is the first part of a pattern.
     named = {word for word in words if not word.endswith("_")} - packages
