@@ -1,6 +1,7 @@
 """Loads the user's own warm-up requests: the inline ones, and a JSON Lines file."""
 
 import functools
+import io
 import json
 import re
 from pathlib import Path
@@ -39,7 +40,7 @@ def _read_lines(path: str) -> list[tuple[str, UserRequest]]:
     if len(text.encode()) > MAX_FILE_BYTES:
         raise InputError(f"{name}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB. Keep a sample.")
     # Not splitlines(), which also splits at characters that JSON allows inside a string.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = io.StringIO(text, newline=None).read().split("\n")
     places = ((f"{name}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
     return [(place, _parse(place, line)) for place, line in places]
 

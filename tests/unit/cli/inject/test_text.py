@@ -78,6 +78,13 @@ def test_script_at_the_end_of_a_file_with_no_last_line_end_stays_the_same():
     assert m.output(result, "--remove") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_file_keeps_its_encoding_and_its_byte_order_mark(encoding):
+    text = "\ufeff# Grüße\n" + PLAIN.decode()
+    expected = "\ufeff# Grüße\n" + m.output(PLAIN).decode()
+    assert m.output(text.encode(encoding)) == expected.encode(encoding)
+
+
 def test_json_objects_may_follow_one_another():
     one, other = (json.dumps(m.deployment(name=name), indent=2) + "\n" for name in "ab")
     assert m.output(one + other) == m.output(one) + m.output(other)
@@ -128,6 +135,7 @@ def test_change_outside_the_pod_template_restarts_no_pod():
     ("text", "words"),
     [
         (b"", "holds no Kubernetes object"),
+        ("a: b\n# Grüße".encode("latin-1"), "line 2: not UTF-8 text. Save the file as UTF-8."),
         (b"```yaml\n" + PLAIN, "line 1: a Markdown code fence"),
         (PLAIN.replace(b"kind: Deployment", "kind:\xa0Deployment".encode()), "line 4: a no-break space"),
         (PLAIN.replace(b"  replicas", b"\treplicas"), "line 8: a tab"),
