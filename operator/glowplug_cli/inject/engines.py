@@ -3,12 +3,12 @@
 import re
 from enum import IntEnum
 
+from glowplug_agent.api import flags
 from glowplug_agent.api.errors import InputError
 from glowplug_operator.api.types import Json
 
 _SERVES = re.compile(r"\bvllm[\s\\]+serve\b|\bvllm\.entrypoints\b(?!\S*run_batch)")
 _JOINS = re.compile(r"\bray[\s\\]+start\b(?:[^;&|\n]|\\\n)*--address\b|\.sh[\s\\]+worker\b")
-_SPANS_NODES = re.compile(r"--headless\b|--nnodes\b|--data[-_]parallel[-_]address\b")
 _BRANCHES = re.compile(
     r"\b(if|case)\s|\|\|(?!\s*(exit|true)\b)|\$\{[^}]*headless|\$\([^)]*headless|=\W*--headless"
 )
@@ -71,7 +71,7 @@ def has_no_server(container: Json) -> bool:
     script = _script(container)
     if _BRANCHES.search(script):
         return False
-    if "--headless" in words(container):
+    if flags.is_headless(words(container)):
         return len(_SERVES.findall(script)) <= 1
     # Without --block, something else runs after `ray start`.
     waits = "--block" in words(container) or "ray" not in words(container)
@@ -91,8 +91,7 @@ def hides_the_plugin(container: Json) -> str | None:
 
 
 def spans_nodes(container: Json) -> bool:
-    script = _script(container)
-    return bool(_SPANS_NODES.search(script) or _JOINS.search(script))
+    return flags.spans_nodes(_script(container)) or joins_ray(container)
 
 
 def is_another_engine(containers: list[Json]) -> bool:

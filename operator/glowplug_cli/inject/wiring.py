@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from glowplug_agent.api import flags
 from glowplug_agent.api import names as agent_names
 from glowplug_agent.api.errors import InputError
 from glowplug_cli.inject import engines, probes, undo
@@ -120,9 +121,9 @@ def _doubts(template: Template, engine: Json, *, gated: bool, observe_only: bool
         yield f"{name} is taken for vLLM's server. If it is not one, its pods will never be Ready."
     if variable := engines.hides_the_plugin(engine):
         yield f"its script sets {variable}, so the plugin will not load. Keep the old value in the new one."
-    if any(word.startswith("--config=") for word in engines.words(engine)):
-        yield "vLLM does not read a file given as `--config=FILE`. Write `--config FILE`."
-    if gated and vllm_flags.has(engines.words(engine), "--enable-sleep-mode"):
+    if any(map(flags.is_ignored_config, engines.words(engine))):
+        yield f"{flags.IGNORED_CONFIG}. Write `--config FILE`."
+    if gated and flags.has(engines.words(engine), "--enable-sleep-mode"):
         yield (
             "a pod that sleeps is now unready, so wake it at its own address. "
             "If your router wakes pods, use --observe-only."

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from glowplug_agent.api import names
+from glowplug_agent.api import flags, names
 from glowplug_agent.api.errors import InputError
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -27,10 +27,8 @@ def environment(given: Mapping[str, str], shared: Path) -> dict[str, str]:
 
 
 def flag_value(command: Sequence[str], flag: str) -> str:
-    """A guess, for the case that the plugin never loads. Otherwise vLLM itself says."""
-    words = [part for word in " ".join(command).split() for part in word.split("=", 1)]
-    values = [value for word, value in zip(words, words[1:], strict=False) if word == flag]  # noqa: RUF007
-    return values[-1] if values else ""
+    """Returns a flag's value, also from inside an `sh -c` script. Used only if the plugin never loads."""
+    return flags.last_value(" ".join(command).split(), flag.replace("_", "-"))
 
 
 async def is_listening(url: str) -> bool:

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from glowplug_agent.launch import child_process
+from glowplug_agent.launch.child_process import flag_value
 from tests.rigs.engine import GLOWPLUG, fetch, free_port
 
 WAITS = """
@@ -73,6 +74,19 @@ def test_users_own_path_and_plugins_are_kept(tmp_path):
     env = child_process.environment({"PYTHONPATH": "/mine", "VLLM_PLUGINS": "mine"}, tmp_path)
     assert (env["PYTHONPATH"], env["VLLM_PLUGINS"]) == (f"{tmp_path}/plugin:/mine", "mine,glowplug")
     assert "VLLM_PLUGINS" not in child_process.environment({}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "key"),
+    [
+        (["vllm", "--api-key", "a", "--api-key=b"], "b"),
+        (["sh", "-c", "vllm serve m --api-key a"], "a"),
+        (["vllm", "--api_key", "YQ=="], "YQ=="),
+        (["vllm", "--api-key"], ""),
+    ],
+)
+def test_flag_is_read_from_the_command_or_its_script(command, key):
+    assert flag_value(command, "--api-key") == key
 
 
 def test_missing_program_is_one_line():
