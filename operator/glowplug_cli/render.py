@@ -1,10 +1,6 @@
 """Turns a file of resources into YAML manifests, with no cluster."""
 
-import re
 from collections.abc import Iterator
-from typing import Any
-
-import yaml
 
 from glowplug_agent.api.errors import InputError
 from glowplug_cli.yamledit.documents import line_of, objects_in, read_documents
@@ -12,24 +8,7 @@ from glowplug_cli.yamledit.parser import Node, unshared
 from glowplug_operator import manifests
 from glowplug_operator.api import names, types
 from glowplug_operator.api.types import Json
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-# Kubernetes reads more as booleans and numbers than PyYAML does: y, n, 1e3, 0o17, 08. Those need quotes too.
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^[yYnN]$"), list("yYnN"))
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?(0[oOxXbB][0-9a-fA-F_]+|[0-9_]*\.?[0-9_]+\.?([eE][-+]?[0-9]+)?)$"),
-    list("-+.0123456789"),
-)
-
-
-def dump(documents: list[Json]) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+from glowplug_operator.manifests.yaml_text import dump
 
 
 def _resources(path: str) -> Iterator[Node]:

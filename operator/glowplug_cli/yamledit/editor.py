@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from glowplug_cli.yamledit.emit import Style, column, inline, is_block, margin_before, quoted
+from glowplug_cli.yamledit.emit import Style, column, is_block, margin_before
 from glowplug_cli.yamledit.parser import Entry, Node, Parser, inherited
+from glowplug_operator.manifests.yaml_text import inline, quoted
 
 _LINE_END = re.compile(r"[^\r\n]*(\r\n|\r|\n|$)")
 _GONE: Any = object()

@@ -1,6 +1,5 @@
 """Writes new values in the manner of the text around them."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,9 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from glowplug_cli.yamledit.parser import Node
-
-_PLAIN = re.compile(r"(?:[A-Za-z/]|--?[A-Za-z]|[0-9]+(?:m|[KMG]i)$)[\w./=+@-]*(?::[\w./@-]+)*", re.ASCII)
-_NOT_TEXT = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
+from glowplug_operator.manifests.yaml_text import inline, quoted
 
 
 def column(text: str, index: int) -> int:
@@ -24,21 +21,6 @@ def margin_before(text: str, index: int) -> str | None:
     while start and text[start - 1] in " \t":
         start -= 1
     return text[start:index] if text[start - 1 : start] in "\r\n" else None
-
-
-def quoted(value: Any, **options: Any) -> str:
-    """JSON, which is YAML too, but for the characters that YAML takes only as escapes."""
-    text = json.dumps(value, ensure_ascii=False, **options)
-    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda found: f"\\u{ord(found[0]):04x}", text)
-
-
-def inline(value: Any, style: str | None = None) -> str:
-    """A scalar or an empty collection, outside brackets. `style` is the quote of what it replaces."""
-    if not isinstance(value, str) or style == '"' or not value.isprintable():
-        return quoted(value)
-    if style != "'" and _PLAIN.fullmatch(value) and value.lower() not in _NOT_TEXT:
-        return value
-    return quoted(value) if "'" in value and '"' not in value else "'" + value.replace("'", "''") + "'"
 
 
 def is_block(value: Any) -> bool:
