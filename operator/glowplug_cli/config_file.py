@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from glowplug_agent.api.config import AgentConfig, Strict
-from glowplug_agent.api.errors import InputError, describe
-from glowplug_cli.yamledit.documents import line_of, read_documents
+from glowplug_agent.api.errors import InputError
+from glowplug_cli.yamledit.documents import locating_errors, read_documents
 from glowplug_cli.yamledit.parser import unshared
 
 Settings = TypeVar("Settings", bound=Strict)
@@ -20,8 +20,8 @@ def load_settings(path: str | None, model: type[Settings]) -> Settings:
     try:
         return model.model_validate(_without_empty(unshared(documents[0].value)) if documents else {})
     except ValidationError as error:
-        problem = describe(error)
-        raise InputError(f"{path}, line {line_of(documents[0], problem)}: {problem}") from None
+        with locating_errors(str(path), documents[0]):
+            raise InputError.from_validation(error) from None
 
 
 def load_agent_config(path: str | None) -> AgentConfig:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from glowplug_agent.api.errors import InputError
-from glowplug_cli.yamledit.documents import line_of, objects_in, read_documents
+from glowplug_cli.yamledit.documents import locating_errors, objects_in, read_documents
 from glowplug_cli.yamledit.parser import Node, unshared
 from glowplug_operator import manifests
 from glowplug_operator.api import names, types
@@ -30,13 +30,12 @@ def render_file(path: str, agent_image: str) -> tuple[str, list[str]]:
     warnings: list[str] = []
     for node in _resources(path):
         metadata = node.value.get("metadata")
-        name = f", {metadata['name']}" if isinstance(metadata, dict) and metadata.get("name") else ""
-        try:
+        name = metadata.get("name") if isinstance(metadata, dict) else None
+        with locating_errors(path, node, name):
             resource = types.parse(unshared(node.value))
             objects += manifests.render(resource, agent_image)
-        except InputError as error:
-            raise InputError(f"{path}, line {line_of(node, str(error))}{name}: {error}") from None
-        warnings += [f"{path}{name}: {notice.message}" for notice in manifests.notices(resource)]
+        place = f"{path}, {name}" if name else path
+        warnings += [f"{place}: {notice.message}" for notice in manifests.notices(resource)]
     if not objects:
         raise InputError(f"{path}: holds no {names.KIND}.")
     return dump(objects), warnings

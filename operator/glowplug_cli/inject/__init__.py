@@ -1,8 +1,7 @@
 """Adds the agent to the workloads in a user's own file, and takes it out again."""
 
-import contextlib
 import re
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from glowplug_agent.api.files import read_source
 from glowplug_cli.inject import document, wiring, workloads
 from glowplug_cli.inject.choice import Choice, near_misses
 from glowplug_cli.inject.options import Options
-from glowplug_cli.yamledit.documents import line_of, objects_in, parse
+from glowplug_cli.yamledit.documents import locating_errors, objects_in, parse
 from glowplug_cli.yamledit.editor import Edit, Editor, apply, line_end
 from glowplug_cli.yamledit.emit import column
 from glowplug_cli.yamledit.parser import Node, unshared
@@ -43,16 +42,12 @@ class _File:
         self.documents = [root for root in roots if _workloads(root)]
         self.templates = []
         for node in (node for root in self.documents for node in _workloads(root)):
-            with self.blaming(node):
+            with self.locating_errors(node):
                 self.templates += workloads.templates(node.value)
 
-    @contextlib.contextmanager
-    def blaming(self, node: Node) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            title = f", {workloads.title(node.value)}" if workloads.is_workload(node.value) else ""
-            raise InputError(f"{self._path}, line {line_of(node, str(error))}{title}: {error}") from None
+    def locating_errors(self, node: Node) -> AbstractContextManager[None]:
+        title = workloads.title(node.value) if workloads.is_workload(node.value) else None
+        return locating_errors(self._path, node, title)
 
     def _span(self, root: Node) -> tuple[int, int]:
         text = self._source.text
@@ -61,7 +56,7 @@ class _File:
         return root.start - column(text, root.start), line_end(text, root)
 
     def without_agent(self, root: Node) -> Editor:
-        with self.blaming(root):
+        with self.locating_errors(root):
             return document.without_agent(self._source.text[slice(*self._span(root))], self._newline)
 
     def replace(self, root: Node, text: str) -> None:
@@ -107,7 +102,7 @@ def inject_file(path: str, options: Options) -> Result:
         original = file.without_agent(root)
         wanted = unshared(original.root.value)
         for item, node in zip(workloads.find(wanted), _workloads(root), strict=True):
-            with file.blaming(node):
+            with file.locating_errors(node):
                 containers, warnings = _inject_into(item, node.value, choice, options)
             title, any_found = workloads.title(item), any_found or bool(containers)
             if containers:
@@ -115,7 +110,7 @@ def inject_file(path: str, options: Options) -> Result:
                 report.append(f"{title} {state} the agent, for {' and '.join(map(repr, containers))}.")
             report += [f"Warning: {title}: {warning}" for warning in warnings]
         if not _covers(root.value, wanted):
-            with file.blaming(root):
+            with file.locating_errors(root):
                 text, aliases = document.with_agent(original, wanted)
             file.replace(root, text)
             if aliases:

@@ -41,7 +41,7 @@ class Options:
 def load_config(path: str | None) -> Config:
     config = load_settings(path, Config)
     try:
-        sidecar.config(config.warmup, config.lifecycle)
+        sidecar.config(config.warmup, config.lifecycle, prefix="")
     except InputError as error:
-        raise InputError(f"{path}: {str(error).replace('spec.', '')}") from None
+        raise InputError(f"{path}: {error}") from None
     return config

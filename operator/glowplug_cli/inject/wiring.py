@@ -68,7 +68,7 @@ def _check_order(template: Template, engine: Json) -> None:
         spec.get("startupPolicy") == "LeaderReady"
         and (spec.get("leaderWorkerTemplate") or {}).get("size", 1) != 1
     ):
-        raise InputError(f"spec.startupPolicy: {waits}. Make it LeaderCreated, or use --observe-only.")
+        raise InputError.at("spec.startupPolicy", f"{waits}. Make it LeaderCreated, or use --observe-only.")
     if engines.joins_ray(engine) and not template.is_group:
         raise InputError(
             "outside a LeaderWorkerSet, the agent cannot tell a Ray worker from a server that is still "
@@ -76,7 +76,7 @@ def _check_order(template: Template, engine: Json) -> None:
         )
     one_by_one = kind == "StatefulSet" and spec.get("podManagementPolicy") != "Parallel"
     if one_by_one and spec.get("replicas", 1) != 1 and engines.spans_nodes(engine):
-        raise InputError(f"spec.podManagementPolicy: {waits}. Make it Parallel, or use --observe-only.")
+        raise InputError.at("spec.podManagementPolicy", f"{waits}. Make it Parallel, or use --observe-only.")
 
 
 def _port(engine: Json) -> int | None:

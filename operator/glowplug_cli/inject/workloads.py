@@ -94,14 +94,14 @@ def _at(holder: Any, path: str, where: str, kind: type = dict) -> Any:
         holder = wanted() if holder.get(key) is None else holder[key]
         if not isinstance(holder, wanted):
             shape = "a mapping of fields" if wanted is dict else "a list"
-            raise InputError(f"{where}{'.'.join(keys[:count])}: should be {shape}.")
+            raise InputError.at(where + ".".join(keys[:count]), f"should be {shape}.")
     return holder
 
 
 def _items(holder: Json, key: str, where: str, needs: str = "name") -> Iterator[tuple[Json, str]]:
     for index, item in enumerate(_at(holder, key, where, list)):
         if not isinstance(item, dict) or not isinstance(item.get(needs), str | int | float):
-            raise InputError(f"{where}{key}[{index}]: should be a mapping with a `{needs}`.")
+            raise InputError.at(f"{where}{key}[{index}]", f"should be a mapping with a `{needs}`.")
         yield item, f"{where}{key}[{index}]."
 
 
@@ -110,7 +110,7 @@ def _check_pod(pod: Json, where: str) -> None:
     list(_items(pod, "volumes", where))
     names = [container["name"] for container, _ in _items(pod, "containers", where)]
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"{where}containers: two are called {repeated[0]!r}. Rename one.")
+        raise InputError.at(f"{where}containers", f"two are called {repeated[0]!r}. Rename one.")
     for container, at in (*_items(pod, "initContainers", where), *_items(pod, "containers", where)):
         for key, needs in (("env", "name"), ("volumeMounts", "name"), ("ports", "containerPort")):
             list(_items(container, key, at, needs))
@@ -129,7 +129,7 @@ def _check_pod(pod: Json, where: str) -> None:
 
 def templates(item: Json) -> list[Template]:
     if not name_of(item):
-        raise InputError("metadata.name: is missing. Give the workload a name.")
+        raise InputError.at("metadata.name", "is missing. Give the workload a name.")
     _at(item, "metadata.annotations", "")
     controller_of(item)
     if item["kind"] == KSERVE:

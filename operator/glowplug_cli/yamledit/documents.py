@@ -1,5 +1,6 @@
 """Loads a user's YAML or JSON documents, and finds the line that an error is about."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 
@@ -57,13 +58,28 @@ def objects_in(node: Node) -> Iterator[Node]:
         yield node
 
 
-def line_of(node: Node, message: str) -> int:
-    """The line of the field that a message starts with, or of the nearest thing to it that is there."""
+def _line_of_field(node: Node, field: str) -> int:
+    """Returns the line of a field such as `spec.args[0]`, or of its nearest parent that is in the file."""
     line = node.line
-    for key in re.findall(r"[^.\[\]]+", re.split("[: ]", message)[0]):
+    for key in re.findall(r"[^.\[\]]+", field):
         entries = (node.target or node).entries
         found = [each for n, each in enumerate(entries) if str(each.key.value if each.key else n) == key]
         if not found:
             break
         node, line = found[-1].node, (found[-1].key or found[-1].node).line
     return line
+
+
+def line_of(node: Node, message: str) -> int:
+    """Returns the line of the field that a message starts with, for a caller that has no `InputError`."""
+    return _line_of_field(node, re.split("[: ]", message)[0])
+
+
+@contextlib.contextmanager
+def locating_errors(path: str, node: Node, title: object = None) -> Iterator[None]:
+    """Puts the file, the line and the object's title in front of an `InputError` about `node`."""
+    try:
+        yield
+    except InputError as error:
+        place = f"{path}, line {_line_of_field(node, error.field)}" + (f", {title}" if title else "")
+        raise InputError(f"{place}: {error}") from None

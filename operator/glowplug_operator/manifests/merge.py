@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ConfigDict, ValidationError
 
 from glowplug_agent.api.config import Strict
-from glowplug_agent.api.errors import InputError, describe
+from glowplug_agent.api.errors import InputError
 from glowplug_operator.api import names
 from glowplug_operator.api.types import EnvVar, Json, Text
 
@@ -100,7 +100,7 @@ def _checked(overlay: Json) -> Json:
     try:
         _Template.model_validate(overlay, strict=True, by_name=False)
     except ValidationError as error:
-        raise InputError(f"spec.podTemplate.{describe(error)}") from None
+        raise InputError.from_validation(error, "spec.podTemplate.") from None
     # An empty `containers:` means nothing to add. It must not remove what the pod is made of.
     metadata, spec = (
         {
@@ -117,7 +117,9 @@ def _checked(overlay: Json) -> Json:
         ("annotations", names.TEMPLATE_ANNOTATION),
     ):
         if reserved in metadata.get(field, {}):
-            raise InputError(f"spec.podTemplate.metadata.{field}: {reserved} is set by glowplug. Remove it.")
+            raise InputError.at(
+                f"spec.podTemplate.metadata.{field}", f"{reserved} is set by glowplug. Remove it."
+            )
     return copy.deepcopy({"metadata": metadata, "spec": spec})
 
 
@@ -126,8 +128,8 @@ def merge_template(generated: Json, overlay: Json) -> Json:
     spec = overlay["spec"]
     containers, inits = spec.get("containers", []), spec.get("initContainers", [])
     if any(item["name"] == names.ENGINE_CONTAINER for item in inits):
-        raise InputError(
-            f"spec.podTemplate.spec.initContainers: move {names.ENGINE_CONTAINER} to containers."
+        raise InputError.at(
+            "spec.podTemplate.spec.initContainers", f"move {names.ENGINE_CONTAINER} to containers."
         )
     # A native sidecar is listed among the init containers, which users should not need to know.
     spec["initContainers"] = inits + [item for item in containers if item["name"] == names.AGENT_CONTAINER]
@@ -136,8 +138,9 @@ def merge_template(generated: Json, overlay: Json) -> Json:
     merged = _merge(generated, overlay)
     for container in merged["spec"]["initContainers"] + merged["spec"]["containers"]:
         if not container.get("image"):
-            raise InputError(
-                f"spec.podTemplate: the container {container['name']!r} has no image. Give it one, or "
-                f"name it {names.ENGINE_CONTAINER} or {names.AGENT_CONTAINER} to change one of glowplug's."
+            raise InputError.at(
+                "spec.podTemplate",
+                f"the container {container['name']!r} has no image. Give it one, or "
+                f"name it {names.ENGINE_CONTAINER} or {names.AGENT_CONTAINER} to change one of glowplug's.",
             )
     return merged

@@ -67,19 +67,20 @@ def _expose(pod: Json, engine: Json, words: list[str]) -> int:
     flagged = vllm_flags.port(words, known)
     number = flagged or _named_port([engine]) or DEFAULT_PORT
     if number == agent.PORT:
-        raise InputError(f"spec.args: port {agent.PORT} is the agent's. Choose another --port.")
+        raise InputError.at("spec.args", f"port {agent.PORT} is the agent's. Choose another --port.")
     if _named_port(pod["containers"] + pod["initContainers"]) is None:
         if flagged is None and vllm_flags.has(words, "--port"):
-            raise InputError(
-                "spec.args: the Service cannot tell which port --port is. Give a number from 1 to 65535, or "
-                f"declare a container port named {names.ENGINE_PORT_NAME} in spec.podTemplate."
+            raise InputError.at(
+                "spec.args",
+                "the Service cannot tell which port --port is. Give a number from 1 to 65535, or "
+                f"declare a container port named {names.ENGINE_PORT_NAME} in spec.podTemplate.",
             )
         ports = engine.setdefault("ports", [])
         if not (declared := [port for port in ports if port["containerPort"] == number]):
             ports.insert(0, {"name": names.ENGINE_PORT_NAME, "containerPort": number})
         elif declared[0].setdefault("name", names.ENGINE_PORT_NAME) != names.ENGINE_PORT_NAME:
-            raise InputError(
-                f"spec.podTemplate: the Service needs port {number} to be called {names.ENGINE_PORT_NAME}."
+            raise InputError.at(
+                "spec.podTemplate", f"the Service needs port {number} to be called {names.ENGINE_PORT_NAME}."
             )
     return number
 

@@ -28,7 +28,9 @@ HOOK_NAME = "glowplug"
 TERMINATION_LOG = "/dev/termination-log"
 
 
-def config(warmup: WarmupSpec, lifecycle: Lifecycle, *, observe_only: bool = False) -> str:
+def config(
+    warmup: WarmupSpec, lifecycle: Lifecycle, *, observe_only: bool = False, prefix: str = "spec."
+) -> str:
     options = Warmup(
         **{name: value for name, value in warmup if name != "requests_from"},
         requests_file=f"{REQUESTS}/{REQUESTS_FILE}" if warmup.requests_from else None,
@@ -36,9 +38,10 @@ def config(warmup: WarmupSpec, lifecycle: Lifecycle, *, observe_only: bool = Fal
     settings = AgentConfig(warmup=options, lifecycle=lifecycle, observe_only=observe_only)
     text = settings.model_dump_json(exclude_defaults=True)
     if (size := len(text.encode())) > MAX_CONFIG_BYTES:
-        raise InputError(
-            f"spec.warmup.requests: {size >> 10} KiB is over the limit of {MAX_CONFIG_BYTES >> 10} KiB. "
-            "Move the requests to a ConfigMap, and name it in spec.warmup.requestsFrom."
+        raise InputError.at(
+            f"{prefix}warmup.requests",
+            f"{size >> 10} KiB is over the limit of {MAX_CONFIG_BYTES >> 10} KiB. "
+            f"Move the requests to a ConfigMap, and name it in {prefix}warmup.requestsFrom.",
         )
     return text
 

@@ -69,6 +69,19 @@ def test_bad_input_gives_one_line_and_no_manifest(text, words):
     assert words in line
 
 
+@pytest.mark.parametrize(
+    ("field", "start"),
+    [
+        ("gpus: many", "line 7, m: spec.gpus: "),
+        ("args: [--port=9480]", "line 7, m: spec.args: "),
+        ("podTemplate:\n    spec:\n      volumes: 1", "line 9, m: spec.podTemplate.spec.volumes: "),
+    ],
+)
+def test_error_names_the_line_of_its_field(field, start):
+    head = "apiVersion: glowplug.dev/v1alpha1\nkind: VLLMDeployment\nmetadata: {name: m}\n"
+    assert start in render(f"{head}spec:\n  model: a/m\n  image: vllm:1\n  {field}\n").stderr
+
+
 def test_command_line_imports_nothing_heavy_until_a_command_runs():
     code = "import sys, glowplug_cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
