@@ -34,6 +34,17 @@ def _short_usage_errors() -> Iterator[None]:
         raise _failure(message + stop + cure, error.exit_code) from None
 
 
+@contextlib.contextmanager
+def reporting_bad_input() -> Iterator[None]:
+    """Decorates a command, so that an `InputError` ends it with that error's message."""
+    from glowplug_agent.api.errors import InputError
+
+    try:
+        yield
+    except InputError as error:
+        raise click.ClickException(str(error)) from None
+
+
 class Group(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """click would cut a long summary short. Here it is folded."""

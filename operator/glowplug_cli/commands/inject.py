@@ -3,7 +3,7 @@
 import click
 from click.core import ParameterSource
 
-from glowplug_cli import options
+from glowplug_cli import errors, options
 
 
 @click.command()
@@ -31,6 +31,7 @@ from glowplug_cli import options
 @options.agent_image
 @click.argument("file", metavar="FILE|-")
 @click.pass_context
+@errors.reporting_bad_input()
 def inject(
     context: click.Context,
     remove: bool,
@@ -61,25 +62,15 @@ def inject(
     if config == file == "-":
         raise click.UsageError("Only one of FILE and --config can be standard input.")
 
-    from glowplug_agent.api.errors import InputError
     from glowplug_cli.inject import inject_file, remove_from_file
     from glowplug_cli.inject.options import Options, load_config
 
-    try:
-        if remove:
-            result = remove_from_file(file)
-        else:
-            is_given = context.get_parameter_source("agent_image") is not ParameterSource.DEFAULT
-            chosen = Options(
-                agent_image if is_given else None,
-                load_config(config),
-                containers,
-                observe_only,
-                drift_action == "Rewarm",
-            )
-            result = inject_file(file, chosen)
-    except InputError as error:
-        raise click.ClickException(str(error)) from None
+    if remove:
+        result = remove_from_file(file)
+    else:
+        is_given = context.get_parameter_source("agent_image") is not ParameterSource.DEFAULT
+        image, rewarm = agent_image if is_given else None, drift_action == "Rewarm"
+        result = inject_file(file, Options(image, load_config(config), containers, observe_only, rewarm))
     for line in result.report:
         click.echo(line, err=True)
     click.echo(result.content, nl=False)

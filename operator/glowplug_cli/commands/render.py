@@ -2,12 +2,13 @@
 
 import click
 
-from glowplug_cli import options
+from glowplug_cli import errors, options
 
 
 @click.command()
 @options.agent_image
 @click.argument("file", metavar="FILE|-")
+@errors.reporting_bad_input()
 def render(agent_image: str, file: str) -> None:
     """Print the objects that a VLLMDeployment becomes.
 
@@ -18,13 +19,9 @@ def render(agent_image: str, file: str) -> None:
       glowplug render examples/gpu.yaml
       kubectl get vllmd llama -o yaml | glowplug render -
     """
-    from glowplug_agent.api.errors import InputError
     from glowplug_cli.render import render_file
 
-    try:
-        text, warnings = render_file(file, agent_image)
-    except InputError as error:
-        raise click.ClickException(str(error)) from None
+    text, warnings = render_file(file, agent_image)
     for warning in warnings:
         click.echo(f"Warning: {warning}", err=True)
     click.echo(text, nl=False)

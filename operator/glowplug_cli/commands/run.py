@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from glowplug_agent.api import names
+from glowplug_cli import errors
 
 port_option = click.option(
     "--port",
@@ -24,6 +25,7 @@ config_option = click.option("--config", metavar="FILE", help="A YAML file with 
 @host_option
 @config_option
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@errors.reporting_bad_input()
 def run(port: int, host: str | None, config: str | None, command: tuple[str, ...]) -> None:
     """Run vLLM as a child process, and warm it.
 
@@ -39,33 +41,25 @@ def run(port: int, host: str | None, config: str | None, command: tuple[str, ...
     from glowplug_agent.warmup.user_requests import load_requests
     from glowplug_cli.config_file import load_agent_config
 
-    try:
-        settings = load_agent_config(config)
-        if "lifecycle" in settings.model_fields_set:
-            raise InputError(
-                f"{config}: lifecycle: needs a pod. Remove it; vLLM's `--shutdown-timeout` drains."
-            )
-        # Found now, a bad line does not cost a whole start of the engine.
-        load_requests(settings.warmup)
-        sys.exit(run_with_child(command, settings, host, port))
-    except InputError as error:
-        raise click.ClickException(str(error)) from None
+    settings = load_agent_config(config)
+    if "lifecycle" in settings.model_fields_set:
+        raise InputError(f"{config}: lifecycle: needs a pod. Remove it; vLLM's `--shutdown-timeout` drains.")
+    # Found now, a bad line does not cost a whole start of the engine.
+    load_requests(settings.warmup)
+    sys.exit(run_with_child(command, settings, host, port))
 
 
 @click.command(hidden=True)
 @port_option
 @host_option
 @config_option
+@errors.reporting_bad_input()
 def agent(port: int, host: str | None, config: str | None) -> None:
     """Run as the sidecar of a vLLM container."""
-    from glowplug_agent.api.errors import InputError
     from glowplug_agent.launch.main import run_as_sidecar
     from glowplug_cli.config_file import load_agent_config
 
     folder = os.environ.get(names.DIR_ENV)
     if not folder:
         raise click.ClickException(f"Set {names.DIR_ENV} to the folder that is shared with vLLM.")
-    try:
-        run_as_sidecar(Path(folder), load_agent_config(config), host, port)
-    except InputError as error:
-        raise click.ClickException(str(error)) from None
+    run_as_sidecar(Path(folder), load_agent_config(config), host, port)

@@ -6,6 +6,7 @@ It is kept on the object and not on its pods, because it changes with any edit o
 import contextlib
 import json
 import zlib
+from os.path import commonprefix
 
 from pydantic import Field
 
@@ -33,12 +34,6 @@ def _within(text: str, start: int, end: int, edits: list[Edit]) -> str:
     return apply(text[start:end], inside)
 
 
-def _alike(one: str, other: str) -> int:
-    """The length of their common start."""
-    shorter = min(len(one), len(other))
-    return next((index for index in range(shorter) if one[index] != other[index]), shorter)
-
-
 def between(original: str, forth: list[Edit], back: list[Edit]) -> Layout:
     """Where `forth` and then `back` do not give the original. It holds only text that `forth` took out."""
     injected, exact, shift = apply(original, forth), [], 0
@@ -55,8 +50,8 @@ def between(original: str, forth: list[Edit], back: list[Edit]) -> Layout:
     for start, end in spans:
         have, want = _within(injected, start, end, back), _within(injected, start, end, exact)
         if have != want:
-            head = _alike(have, want)
-            tail = _alike(have[head:][::-1], want[head:][::-1])
+            head = len(commonprefix([have, want]))
+            tail = len(commonprefix([have[head:][::-1], want[head:][::-1]]))
             at = start + shift
             layout.edits.append((at + head, at + len(have) - tail, want[head : len(want) - tail]))
         shift += len(have) - (end - start)

@@ -79,10 +79,8 @@ def record(old: Any, new: Any, path: str = "") -> Json:
 def _key(holder: Any, name: str) -> Any:
     """Under what `holder` has that name, or None."""
     if isinstance(holder, list):
-        found = (
-            index for index, item in enumerate(holder) if isinstance(item, dict) and item.get("name") == name
-        )
-        return next(found, None)
+        names = [item.get("name") if isinstance(item, dict) else None for item in holder]
+        return names.index(name) if name in names else None
     return name if isinstance(holder, dict) and name in holder else None
 
 
@@ -100,12 +98,9 @@ def _take_back(holder: Any, name: str, step: _Step) -> None:
         holder[key] = None
     elif isinstance(step, _Around) and isinstance(value, str):
         holder[key] = value.replace(step.before, "", 1).replace(step.after, "", 1)
-    elif (
-        isinstance(step, _Leading)
-        and isinstance(value, list)
-        and value[step.leading - 1 :][:1] == [sidecar.HOOK_NAME]
-    ):
-        holder[key] = value[step.leading :]
+    elif isinstance(step, _Leading) and isinstance(value, list):
+        is_ours = value[step.leading - 1 :][:1] == [sidecar.HOOK_NAME]
+        holder[key] = value[step.leading :] if is_ours else value
 
 
 def read(steps: Any) -> dict[str, _Step]:

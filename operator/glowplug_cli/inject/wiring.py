@@ -48,7 +48,7 @@ def _check_room(pod: Json, engine: Json, volumes: list[Json]) -> None:
                 "Rename it, or start again from the original file."
             )
     ports = [port["containerPort"] for container in containers for port in container.get("ports") or []]
-    if agent_names.PORT in (*ports, _port(engine)):
+    if agent_names.PORT in (*ports, vllm_flags.container_port(engines.words(engine), engine)):
         raise InputError(f"port {agent_names.PORT} is the agent's. Choose another for your container.")
     variables = [entry["name"] for entry in engine.get("env") or []]
     for name in ("PYTHONPATH", "VLLM_PLUGINS"):
@@ -79,18 +79,15 @@ def _check_order(template: Template, engine: Json) -> None:
         raise InputError.at("spec.podManagementPolicy", f"{waits}. Make it Parallel, or use --observe-only.")
 
 
-def _port(engine: Json) -> int | None:
-    known = {entry["name"]: str(entry["value"]) for entry in engine.get("env") or [] if entry.get("value")}
-    return vllm_flags.port(engines.words(engine), known)
-
-
 def _engine_url(template: Template, engine: Json) -> str:
     """A best guess: the agent uses it only if the plugin does not load."""
     ports = [port["containerPort"] for port in engine.get("ports") or []]
     # KServe puts a proxy in front of the decoding half.
     behind_proxy = template.has_presets and template.body.get("prefill") is not None
     usual = DEFAULT_PORT + behind_proxy
-    port = _port(engine) or (ports[0] if ports and usual not in ports else usual)
+    port = vllm_flags.container_port(engines.words(engine), engine) or (
+        ports[0] if ports and usual not in ports else usual
+    )
     return f"{sidecar.scheme(engines.words(engine))}://127.0.0.1:{port}"
 
 
@@ -166,11 +163,8 @@ def add(template: Template, chosen: dict[str, str], options: Options) -> list[st
     for key, name in chosen.items():
         pod = ensure(template.body, key, {})
         containers = ensure(pod, "containers", [])
-        if (
-            template.has_presets
-            and name == KSERVE_ENGINE
-            and all(each["name"] != name for each in containers)
-        ):
+        is_preset = template.has_presets and name == KSERVE_ENGINE
+        if is_preset and all(each["name"] != name for each in containers):
             containers.append({"name": name})
         found.append(next(each for each in containers if each["name"] == name))
         gated.append(not options.observe_only and not engines.has_no_server(found[-1]))

@@ -17,6 +17,8 @@ _GROUPS = {
     KSERVE: "serving.kserve.io",
 }
 KINDS = tuple(_GROUPS)
+_CONTAINER_MAPPINGS = ["startupProbe.httpGet", "readinessProbe.httpGet", "livenessProbe"]
+_CONTAINER_MAPPINGS += ["lifecycle.preStop.sleep", "resources.limits", "resources.requests"]
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,8 @@ def controller_of(item: Json) -> str | None:
 
 def name_of(item: Json) -> str:
     metadata = item.get("metadata")
-    return (
-        str(metadata.get("name") or metadata.get("generateName") or "") if isinstance(metadata, dict) else ""
-    )
+    given = metadata if isinstance(metadata, dict) else {}
+    return str(given.get("name") or given.get("generateName") or "")
 
 
 def title(item: Json) -> str:
@@ -116,14 +117,7 @@ def _check_pod(pod: Json, where: str) -> None:
             list(_items(container, key, at, needs))
         for key in ("command", "args", "lifecycle.preStop.exec.command"):
             _at(container, key, at, list)
-        for key in (
-            "startupProbe.httpGet",
-            "readinessProbe.httpGet",
-            "livenessProbe",
-            "lifecycle.preStop.sleep",
-        ):
-            _at(container, key, at)
-        for key in ("resources.limits", "resources.requests"):
+        for key in _CONTAINER_MAPPINGS:
             _at(container, key, at)
 
 

@@ -53,21 +53,22 @@ def sparkline(course: Course, width: int, levels: str = _LEVELS) -> Text:
     return Text.assemble(*(_mark(max(share), course, levels) for share in shares))
 
 
+def _symbol(part: Part, block: str | None) -> tuple[str, str]:
+    letter, style = _MARKS[part.key]
+    return letter if part.key == "free" else block or letter, style
+
+
 def _bar(parts: Sequence[Part], width: int, block: str | None) -> Text:
     bar, edge = Text(), 0.0
     for part in parts:
         edge += part.share * width
-        letter, style = _MARKS[part.key]
-        bar.append((letter if part.key == "free" else block or letter) * (round(edge) - len(bar)), style)
+        symbol, style = _symbol(part, block)
+        bar.append(symbol * (round(edge) - len(bar)), style)
     return bar
 
 
 def _legend(parts: Sequence[Part], width: int, block: str | None) -> Table:
-    entries = []
-    for part in parts:
-        letter, style = _MARKS[part.key]
-        mark = letter if part.key == "free" else block or letter
-        entries.append(Text.assemble((mark, style), f" {part.label:13} {size(part.bytes):>9}"))
+    entries = [Text.assemble(_symbol(p, block), f" {p.label:13} {size(p.bytes):>9}") for p in parts]
     grid, across = Table.grid(padding=(0, 3)), max(1, min(4, (width + 3) // 28))
     for start in range(0, len(entries), across):
         grid.add_row(*entries[start : start + across])
@@ -125,10 +126,8 @@ class _Screen:
         if pod.message and pod.phase != "Warm":
             yield "State", pod.message
         if pod.drift:
-            verdict, why = (
-                (pod.drift.reason, _STYLES[figures.drift_tone(pod.drift)]),
-                figures.drift_message(pod),
-            )
+            verdict = (pod.drift.reason, _STYLES[figures.drift_tone(pod.drift)])
+            why = figures.drift_message(pod)
             yield "Drift", Text.assemble(verdict, why and f". {why}")
         if pod.last_repair:
             style = "red" if pod.last_repair.state == "Failed" else ""

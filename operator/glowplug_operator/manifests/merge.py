@@ -21,6 +21,10 @@ _MERGED_BY = {
 # A variable, a volume and a probe have one source each, and half of ours with half of theirs is invalid.
 _REPLACED_WHOLE = ("env", "volumes", "volumeMounts")
 _PROBE_HANDLERS = {"httpGet", "exec", "tcpSocket", "grpc", "sleep"}
+_RESERVED = {
+    "labels": [names.NAME_LABEL],
+    "annotations": [names.CONFIG_ANNOTATION, names.ORDER_ANNOTATION, names.TEMPLATE_ANNOTATION],
+}
 
 
 class _Open(Strict):
@@ -103,23 +107,13 @@ def _checked(overlay: Json) -> Json:
         raise InputError.from_validation(error, "spec.podTemplate.") from None
     # An empty `containers:` means nothing to add. It must not remove what the pod is made of.
     metadata, spec = (
-        {
-            key: value
-            for key, value in (overlay.get(part) or {}).items()
-            if value is not None or key not in kept
-        }
-        for part, kept in (("metadata", ("labels", "annotations")), ("spec", _MERGED_BY))
+        {key: item for key, item in (overlay.get(part) or {}).items() if item is not None or key not in kept}
+        for part, kept in (("metadata", _RESERVED), ("spec", _MERGED_BY))
     )
-    for field, reserved in (
-        ("labels", names.NAME_LABEL),
-        ("annotations", names.CONFIG_ANNOTATION),
-        ("annotations", names.ORDER_ANNOTATION),
-        ("annotations", names.TEMPLATE_ANNOTATION),
-    ):
-        if reserved in metadata.get(field, {}):
-            raise InputError.at(
-                f"spec.podTemplate.metadata.{field}", f"{reserved} is set by glowplug. Remove it."
-            )
+    for field, keys in _RESERVED.items():
+        if taken := [key for key in keys if key in metadata.get(field, {})]:
+            problem = f"{taken[0]} is set by glowplug. Remove it."
+            raise InputError.at(f"spec.podTemplate.metadata.{field}", problem)
     return copy.deepcopy({"metadata": metadata, "spec": spec})
 
 

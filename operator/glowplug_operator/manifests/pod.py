@@ -63,8 +63,7 @@ def _named_port(containers: list[Json]) -> int | None:
 
 def _expose(pod: Json, engine: Json, words: list[str]) -> int:
     """Makes sure that some container has the port that the Service targets. Returns vLLM's own port."""
-    known = {entry["name"]: entry["value"] for entry in engine["env"] if entry.get("value")}
-    flagged = vllm_flags.port(words, known)
+    flagged = vllm_flags.container_port(words, engine)
     number = flagged or _named_port([engine]) or DEFAULT_PORT
     if number == agent.PORT:
         raise InputError.at("spec.args", f"port {agent.PORT} is the agent's. Choose another --port.")
@@ -90,8 +89,7 @@ def pod_template(resource: Resource, agent_image: str) -> Json:
     pod = template["spec"]
     # Merging keeps the generated containers first.
     engine, agent_container = pod["containers"][0], pod["initContainers"][0]
-    defaults = storage.environment(engine["image"])
-    sidecar.add_defaults(engine, [{"name": name, "value": value} for name, value in defaults.items()])
+    sidecar.add_defaults(engine, sidecar.env_list(storage.environment(engine["image"])))
 
     words = engine.get("command", []) + engine.get("args", [])
     scheme = sidecar.scheme(words)

@@ -144,6 +144,10 @@ def container(image: str, warmup: WarmupSpec) -> Json:
     }
 
 
+def env_list(values: dict[str, str]) -> list[Json]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
 def add_defaults(target: Json, defaults: list[Json]) -> None:
     """Puts first the variables that are not set, so that the user's own can refer to them."""
     own = target.get("env", [])
@@ -175,7 +179,7 @@ def _load_plugin(engine: Json) -> None:
         startup_errors.FILE_ENV: engine.get("terminationMessagePath", TERMINATION_LOG),
         "PYTHONPATH": inherited,
     }
-    add_defaults(engine, [{"name": name, "value": value} for name, value in defaults.items()])
+    add_defaults(engine, env_list(defaults))
     env = engine["env"]
     path = [f"{SHARED}/{agent.PLUGIN_SUBDIR}", _own_value(env, "PYTHONPATH")]
     _set(env, "PYTHONPATH", ":".join(filter(None, path)))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from glowplug_agent.api import flags
 from glowplug_agent.api.flags import has as has
-from glowplug_operator.api.types import Notice
+from glowplug_operator.api.types import Json, Notice
 
 # The flags that decide how many GPUs an engine uses. argparse takes any unambiguous prefix of a long one.
 _LONG_SIZES = (
@@ -32,6 +32,12 @@ def port(args: Sequence[str], env: Mapping[str, str]) -> int | None:
     """Returns the last `--port`, if its number can be known before the container runs."""
     text = VARIABLE.sub(lambda match: env.get(match[1], match[0]), flags.last_value(args, "--por", "--port"))
     return int(text) if re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536 else None
+
+
+def container_port(args: Sequence[str], container: Json) -> int | None:
+    """Like `port`, with the values that the container's `env` gives."""
+    env = container.get("env") or []
+    return port(args, {entry["name"]: str(entry["value"]) for entry in env if entry.get("value")})
 
 
 def _problem(item: str) -> str | None:
