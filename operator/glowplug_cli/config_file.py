@@ -14,6 +14,7 @@ Settings = TypeVar("Settings", bound=Strict)
 
 
 def load_settings(path: str | None, model: type[Settings]) -> Settings:
+    """Validates the file against `model`. With no path, or an empty file, returns the defaults."""
     documents = read_documents(path) if path else []
     if len(documents) > 1:
         raise InputError(f"{path}: {len(documents)} documents. Keep one, with a `warmup:` block.")
@@ -32,7 +33,7 @@ def load_agent_config(path: str | None) -> AgentConfig:
 
 
 def _without_empty(document: Any, levels: int = 2) -> Any:
-    """A key with nothing after it means the default, as it does in a resource."""
+    """Drops keys that have no value, so that they mean the default, as they do in a resource."""
     if not isinstance(document, dict) or not levels:
         return document
     return {key: _without_empty(value, levels - 1) for key, value in document.items() if value is not None}

@@ -1,4 +1,4 @@
-"""How every command ends when something goes wrong: with one line, and a fitting exit code."""
+"""Error handling for every command: a one-line message and an exit code."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 TRACEBACK_ENV = "GLOWPLUG_TRACEBACK"
-# A crash of these cannot be had again on request, so their logs keep its traceback.
+# A long-running command's crash is hard to reproduce, so its traceback is always logged.
 _SERVICES = ("agent", "operator", "run")
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
@@ -22,7 +22,7 @@ def _failure(message: str, code: int) -> click.ClickException:
 
 @contextlib.contextmanager
 def _short_usage_errors() -> Iterator[None]:
-    """click would print the usage too, in four lines."""
+    """Reports a usage error in one line, where click would print four."""
     try:
         yield
     except click.exceptions.NoArgsIsHelpError:
@@ -30,8 +30,8 @@ def _short_usage_errors() -> Iterator[None]:
     except click.UsageError as error:
         message = error.format_message()
         stop = "" if message.endswith((".", "?", "?)")) else "."
-        cure = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-        raise _failure(message + stop + cure, error.exit_code) from None
+        remedy = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        raise _failure(message + stop + remedy, error.exit_code) from None
 
 
 @contextlib.contextmanager
@@ -46,8 +46,10 @@ def reporting_bad_input() -> Iterator[None]:
 
 
 class Group(click.Group):
+    """A command group that reports each failure in one line, with no traceback."""
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """click would cut a long summary short. Here it is folded."""
+        """Lists the commands, and wraps a long summary that click would cut short."""
         shown = sorted((name, command) for name, command in self.commands.items() if not command.hidden)
         with formatter.section("Commands"):
             formatter.write_dl([(name, command.get_short_help_str(limit=200)) for name, command in shown])
@@ -67,7 +69,7 @@ class Group(click.Group):
             raise
         except Exception as error:
             name = ctx.invoked_subcommand
-            # `check` keeps 1 for cold.
+            # For `check`, exit code 1 means that the server is cold.
             code = 2 if name == "check" else 1
             if isinstance(error, click.ClickException):
                 raise _failure(error.format_message(), max(code, error.exit_code)) from None

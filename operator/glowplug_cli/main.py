@@ -33,15 +33,16 @@ def main() -> None:
 
 
 def with_command(args: list[str]) -> list[str]:
+    """Puts `status` first in the kubectl plugin's arguments, unless they start with a command."""
     if args and args[0] in (*main.commands, "-h", "--help", "--version"):
         return args
     # kubectl's users also put options first: `kubectl glowplug -n prod status`.
-    valued = {name for each in status.params if not getattr(each, "is_flag", True) for name in each.opts}
-    words = (at for at, word in enumerate(args) if word == "status" and args[at - 1] not in valued)
+    takes_value = {name for each in status.params if not getattr(each, "is_flag", True) for name in each.opts}
+    words = (at for at, word in enumerate(args) if word == "status" and args[at - 1] not in takes_value)
     at = next(words, len(args))
     return ["status", *args[:at], *args[at + 1 :]]
 
 
 def kubectl_plugin() -> None:
-    """`kubectl glowplug`, which with no command is `status`."""
+    """Runs `kubectl glowplug`, whose default command is `status`."""
     main(with_command(sys.argv[1:]), prog_name="kubectl glowplug")

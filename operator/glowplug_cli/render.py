@@ -12,7 +12,7 @@ from glowplug_operator.manifests.yaml_text import dump
 
 
 def _resources(path: str) -> Iterator[Node]:
-    """Passes over other kinds, such as the claim and the Secret that often share a resource's file."""
+    """Yields the file's VLLMDeployments, and skips other kinds, such as a Secret in the same file."""
     for number, document in enumerate(read_documents(path), 1):
         for node in objects_in(document):
             item, where = node.value, f"{path}, line {node.line}, document {number}"
@@ -25,7 +25,11 @@ def _resources(path: str) -> Iterator[Node]:
 
 
 def render_file(path: str, agent_image: str) -> tuple[str, list[str]]:
-    """Returns the manifests and the warnings."""
+    """Renders each VLLMDeployment in a YAML or JSON file, or in standard input if `path` is `-`.
+
+    `agent_image` is the sidecar's image. Returns the manifests as YAML text, and warnings about the specs.
+    Raises `InputError`, with the file and the line, if a resource is invalid or there is none.
+    """
     objects: list[Json] = []
     warnings: list[str] = []
     for node in _resources(path):

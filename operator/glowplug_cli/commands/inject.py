@@ -14,7 +14,7 @@ from glowplug_cli import errors, options
     "containers",
     multiple=True,
     metavar="[WORKLOAD/]NAME",
-    help="The container that runs vLLM, where that is not plain. Repeat it for several workloads.",
+    help="The container that runs vLLM, if it is not detected. Repeat it for several workloads.",
 )
 @click.option(
     "--observe-only", is_flag=True, help="Only measure: no warm-up, and no change to probes or hooks."

@@ -44,7 +44,7 @@ def run(port: int, host: str | None, config: str | None, command: tuple[str, ...
     settings = load_agent_config(config)
     if "lifecycle" in settings.model_fields_set:
         raise InputError(f"{config}: lifecycle: needs a pod. Remove it; vLLM's `--shutdown-timeout` drains.")
-    # Found now, a bad line does not cost a whole start of the engine.
+    # Check the requests now, so that a bad line is reported before the engine spends minutes starting.
     load_requests(settings.warmup)
     sys.exit(run_with_child(command, settings, host, port))
 

@@ -19,8 +19,9 @@ from glowplug_operator.api.types import Json
 
 
 class Result(NamedTuple):
+    """The whole new file, in its original encoding, and the lines that tell the user what changed."""
+
     content: bytes
-    # Lines for a person.
     report: list[str]
 
 
@@ -29,7 +30,7 @@ def _workloads(root: Node) -> list[Node]:
 
 
 class _File:
-    """Only its documents that hold a workload are ever touched."""
+    """A user's file and the pending edits to it. Only documents that hold a workload are edited."""
 
     def __init__(self, path: str) -> None:
         self._path, self._source = path, read_source(path)
@@ -67,7 +68,7 @@ class _File:
 
 
 def _covers(present: Any, wanted: Any) -> bool:
-    """Whether it has all that is wanted. What it has more are the API server's defaults, and the layout."""
+    """Whether `present` has all of `wanted`. It may have more: API server defaults, or the layout."""
     if isinstance(present, dict) and isinstance(wanted, dict):
         return all(_covers(present.get(key), value) for key, value in wanted.items())
     if isinstance(present, list) and isinstance(wanted, list):
@@ -76,18 +77,18 @@ def _covers(present: Any, wanted: Any) -> bool:
 
 
 def _inject_into(item: Json, present: Json, choice: Choice, options: Options) -> tuple[list[str], list[str]]:
-    """`item` is `present` without the agent. Returns the containers that get it, and warnings."""
+    """Adds the agent to `item`, which is `present` without one. Returns container names and warnings."""
     if owner := workloads.controller_of(item):
         return [], [f"left as it is, since {owner} made it and would undo a change."]
     containers: list[str] = []
     warnings: list[str] = []
-    for template, as_it_came in zip(workloads.templates(item), workloads.templates(present), strict=True):
+    for template, given in zip(workloads.templates(item), workloads.templates(present), strict=True):
         if names.NAME_LABEL in template.notes("labels"):
             return [], [f"left as it is, since it is a {names.KIND}'s and has the agent."]
-        before = wiring.chosen_before(as_it_came)
+        before = wiring.chosen_before(given)
         picks = {pod: choice.of(template, pod, before.get(pod)) for pod in template.pods}
         if chosen := {pod: name for pod, name in picks.items() if name is not None}:
-            image = options.agent_image or wiring.agent_image(as_it_came)
+            image = options.agent_image or wiring.agent_image(given)
             warnings += wiring.add(template, chosen, replace(options, agent_image=image))
             containers += chosen.values()
         else:
@@ -96,6 +97,11 @@ def _inject_into(item: Json, present: Json, choice: Choice, options: Options) ->
 
 
 def inject_file(path: str, options: Options) -> Result:
+    """Adds the agent to each vLLM workload in a YAML or JSON file, or in standard input if `path` is `-`.
+
+    The file on disk is not written. A workload that already has the agent is updated to match `options`.
+    Raises `InputError` if the file cannot be parsed, or if a pod cannot take the agent.
+    """
     file = _File(path)
     choice, report, any_found = Choice(options.containers, file.templates), [], False
     for root in file.documents:
@@ -120,12 +126,16 @@ def inject_file(path: str, options: Options) -> Result:
                 )
     if not any_found:
         kinds = f"{', '.join(workloads.KINDS[:-1])} or {workloads.KINDS[-1]}"
-        cure = "If it is in one, name it with --container."
-        report.append(f"Warning: {path}: nothing changed: found no vLLM in a {kinds}. {cure}")
+        remedy = "If it is in one, name it with --container."
+        report.append(f"Warning: {path}: nothing changed: found no vLLM in a {kinds}. {remedy}")
     return Result(file.content(), report)
 
 
 def remove_from_file(path: str) -> Result:
+    """Undoes `inject_file`: byte for byte, unless the file was edited since, and then the edits are kept.
+
+    The file on disk is not written. Raises `InputError` if it cannot be parsed or its record is damaged.
+    """
     file, report = _File(path), []
     for root in file.documents:
         if items := document.injected(root.value):

@@ -1,4 +1,4 @@
-"""Takes one document's text to its injected form and back, and checks each result before it is used."""
+"""Adds the agent to one document's text, or removes it. Each result is parsed again as a check."""
 
 import contextlib
 import re
@@ -14,8 +14,8 @@ from glowplug_operator.api import names
 from glowplug_operator.api.types import Json
 
 
-def _holding(text: str, newline: str, data: Any) -> Editor | None:
-    """An editor for the text, if it holds that data."""
+def _editor_if_equal(text: str, newline: str, data: Any) -> Editor | None:
+    """Returns an editor for the text, if the text parses to `data`."""
     try:
         editor = Editor(text, newline)
     except yaml.YAMLError:
@@ -27,7 +27,7 @@ def _edited(editor: Editor, data: Any) -> tuple[Editor, list[Edit]]:
     # A TypeError is a value that cannot be written out, such as !!binary.
     with contextlib.suppress(TypeError):
         edits = editor.edits_for(data)
-        if result := _holding(apply(editor.text, edits), editor.newline, data):
+        if result := _editor_if_equal(apply(editor.text, edits), editor.newline, data):
             return result, edits
     raise InputError(
         "this document's YAML is of a form that cannot be edited safely. "
@@ -36,6 +36,7 @@ def _edited(editor: Editor, data: Any) -> tuple[Editor, list[Edit]]:
 
 
 def injected(data: Any) -> list[Json]:
+    """Returns the document's workloads that `inject` has changed."""
     return [
         item
         for item in workloads.find(data)
@@ -54,30 +55,31 @@ def _stripped(editor: Editor) -> tuple[Any, layout.Layout | None]:
 
 
 def without_agent(text: str, newline: str) -> Editor:
+    """Returns an editor for the document as it was before `inject`."""
     editor = Editor(text, newline)
     if not injected(editor.root.value):
         return editor
     data, found = _stripped(editor)
     editor, _ = _edited(editor, data)
     exact = found.restore(editor.text) if found else editor.text
-    # The layout is a matter of form, and must never be more.
-    return (exact != editor.text and _holding(exact, newline, data)) or editor
+    # Restoring the layout may change only formatting. If it changes the data, it is not used.
+    return (exact != editor.text and _editor_if_equal(exact, newline, data)) or editor
 
 
 def with_agent(editor: Editor, data: Any) -> tuple[str, list[str]]:
-    """The editor's text has no agent, and `data` has. Also returns the aliases that were written out."""
+    """Edits the text to hold `data`, which has the agent. Returns it, and the aliases that were expanded."""
     text = editor.text
 
-    def there_and_back(kept: layout.Layout | None) -> tuple[str, layout.Layout]:
+    def round_trip(kept: layout.Layout | None) -> tuple[str, layout.Layout]:
         wanted = unshared(data)
         if kept:
             layout.attach(injected(wanted)[0], kept)
-        result, forth = _edited(editor, wanted)
-        return result.text, layout.between(text, forth, result.edits_for(_stripped(result)[0]))
+        result, edits = _edited(editor, wanted)
+        return result.text, layout.between(text, edits, result.edits_for(_stripped(result)[0]))
 
-    result, lost = there_and_back(None)
+    result, lost = round_trip(None)
     if lost.edits:
         # The annotation is an edit too, so the layout is worked out with an empty one in its place.
-        result, _ = there_and_back(there_and_back(layout.Layout())[1])
+        result, _ = round_trip(round_trip(layout.Layout())[1])
     aliases = (re.findall(r"\*[\w-]+", text[node.start : node.end]) for node in editor.written_out)
     return result, sorted({name for found in aliases for name in found})

@@ -20,6 +20,8 @@ _OTHER_JOB = re.compile(
 
 
 class Likeness(IntEnum):
+    """How confident we are that a container runs vLLM's server."""
+
     NONE = 0
     # It has vLLM's image or name, and a command that does not look like a server's.
     HINTED = 1
@@ -33,7 +35,7 @@ def _script(container: Json) -> str:
 
 
 def words(container: Json) -> list[str]:
-    """The words of the command, a shell's script included. Good for finding flags, and no more."""
+    """Splits the command, and any shell script in it, into words. Accurate enough only to find flags."""
     return re.findall(r"""[^\s\\;&|"']+""", _script(container))
 
 
@@ -58,6 +60,7 @@ def likeness(container: Json) -> Likeness:
 
 
 def find(containers: list[Json]) -> Json | None:
+    """Returns the container that most probably runs vLLM, or None. Raises `InputError` for a tie."""
     best = max(map(likeness, containers), default=Likeness.NONE)
     found = [container for container in containers if likeness(container) == best >= Likeness.LIKELY]
     if len(found) > 1:
@@ -67,7 +70,7 @@ def find(containers: list[Json]) -> Json | None:
 
 
 def has_no_server(container: Json) -> bool:
-    """Whether it is plainly a worker. A script that decides by the pod's index is not."""
+    """Whether it is certainly a worker with no API server. A script that branches may be either."""
     script = _script(container)
     if _BRANCHES.search(script):
         return False
@@ -83,7 +86,7 @@ def joins_ray(container: Json) -> bool:
 
 
 def hides_the_plugin(container: Json) -> str | None:
-    """The variable that its script sets without keeping what the pod gave it."""
+    """Returns PYTHONPATH or VLLM_PLUGINS if the script overwrites it, so that the plugin cannot load."""
     for name, value in re.findall(r"\b(PYTHONPATH|VLLM_PLUGINS)=(\S*)", _script(container)):
         if name not in value and "glowplug" not in value:
             return str(name)
@@ -95,7 +98,7 @@ def spans_nodes(container: Json) -> bool:
 
 
 def is_another_engine(containers: list[Json]) -> bool:
-    """Whether the file plainly puts something else in the place of the vLLM of KServe's presets."""
+    """Whether the containers replace the vLLM of KServe's presets with another engine."""
     return any(
         re.search("sglang|inference-sim", f"{each.get('image')} {_script(each)}") for each in containers
     )

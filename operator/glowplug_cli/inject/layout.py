@@ -1,12 +1,11 @@
-"""What it takes, beyond the data, to give a document back byte for byte: order, spacing, quotes, aliases.
+"""Records a document's original formatting, so that `--remove` can restore it byte for byte.
 
-It is kept on the object and not on its pods, because it changes with any edit of the document.
+The annotation is on the workload, since any edit changes it, and on the template that would restart pods.
 """
 
 import contextlib
 import json
 import zlib
-from os.path import commonprefix
 
 from pydantic import Field
 
@@ -18,10 +17,12 @@ from glowplug_operator.api.types import Json
 
 
 class Layout(Strict):
-    # Of the text that the edits fit.
+    """The text edits that restore the key order, spacing, quotes and aliases that undoing the data loses."""
+
+    # Of the text that the edits apply to. They are skipped for any other.
     checksum: int = 0
     edits: list[tuple[int, int, str]] = Field(default_factory=list)
-    # For the annotation that holds all this.
+    # The undo record for adding this annotation itself.
     undo: Json = Field(default_factory=dict)
 
     def restore(self, text: str) -> str:
@@ -34,8 +35,13 @@ def _within(text: str, start: int, end: int, edits: list[Edit]) -> str:
     return apply(text[start:end], inside)
 
 
+def _common_prefix_length(one: str, other: str) -> int:
+    shorter = min(len(one), len(other))
+    return next((index for index in range(shorter) if one[index] != other[index]), shorter)
+
+
 def between(original: str, forth: list[Edit], back: list[Edit]) -> Layout:
-    """Where `forth` and then `back` do not give the original. It holds only text that `forth` took out."""
+    """Returns the edits that are still needed to get `original` after applying `forth` and then `back`."""
     injected, exact, shift = apply(original, forth), [], 0
     for start, end, text in forth:
         exact.append(Edit(start + shift, start + shift + len(text), original[start:end]))
@@ -50,8 +56,8 @@ def between(original: str, forth: list[Edit], back: list[Edit]) -> Layout:
     for start, end in spans:
         have, want = _within(injected, start, end, back), _within(injected, start, end, exact)
         if have != want:
-            head = len(commonprefix([have, want]))
-            tail = len(commonprefix([have[head:][::-1], want[head:][::-1]]))
+            head = _common_prefix_length(have, want)
+            tail = _common_prefix_length(have[head:][::-1], want[head:][::-1])
             at = start + shift
             layout.edits.append((at + head, at + len(have) - tail, want[head : len(want) - tail]))
         shift += len(have) - (end - start)
@@ -59,6 +65,7 @@ def between(original: str, forth: list[Edit], back: list[Edit]) -> Layout:
 
 
 def attach(owner: Json, layout: Layout) -> None:
+    """Stores the layout in an annotation of the workload."""
     before = dict(owner["metadata"])
     annotations = owner["metadata"]["annotations"] = {**(before.get("annotations") or {})}
     annotations[names.LAYOUT_ANNOTATION] = ""
@@ -67,8 +74,9 @@ def attach(owner: Json, layout: Layout) -> None:
 
 
 def detach(owner: Json) -> Layout | None:
+    """Removes the layout's annotation from the workload, and returns the layout."""
     text = (owner["metadata"].get("annotations") or {}).pop(names.LAYOUT_ANNOTATION, None)
-    # A damaged one costs only the layout.
+    # A damaged annotation is ignored, since only formatting is lost.
     with contextlib.suppress(ValueError):
         layout = Layout.model_validate_json(str(text))
         undo.take_back(owner["metadata"], undo.read(layout.undo))

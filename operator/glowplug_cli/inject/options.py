@@ -13,7 +13,7 @@ from glowplug_operator.manifests import sidecar
 
 
 class Config(Strict):
-    """The two blocks as a VLLMDeployment has them."""
+    """The `--config` file: a VLLMDeployment's `warmup` and `lifecycle` blocks."""
 
     warmup: WarmupSpec = Field(default_factory=WarmupSpec)
     lifecycle: Lifecycle = Field(default_factory=Lifecycle)
@@ -30,15 +30,21 @@ class Config(Strict):
 
 @dataclass(frozen=True)
 class Options:
-    # None keeps the image of an earlier run.
+    """The settings of `inject_file`, which are the flags of `glowplug inject`."""
+
+    # The sidecar's image. None keeps that of an earlier run, or else uses the default.
     agent_image: str | None
     config: Config = field(default_factory=Config)
+    # The containers that run vLLM, as NAME or WORKLOAD/NAME. Others are detected.
     containers: tuple[str, ...] = ()
+    # Only measure: no warm-up, and no change to probes or hooks.
     observe_only: bool = False
+    # Lets the operator Rewarm a pod that drifts, where it would only report it.
     rewarm: bool = False
 
 
 def load_config(path: str | None) -> Config:
+    """Loads the `--config` file, and checks that it fits in a pod's annotation."""
     config = load_settings(path, Config)
     try:
         sidecar.config(config.warmup, config.lifecycle, prefix="")

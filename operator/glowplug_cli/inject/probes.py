@@ -1,4 +1,4 @@
-"""Fits the probes and the drain around those that the user's container has."""
+"""Adds glowplug's probes and preStop hook to a container that may have its own."""
 
 from glowplug_cli.inject.options import Config
 from glowplug_cli.inject.workloads import ensure
@@ -13,21 +13,27 @@ def _number(holder: Json, key: str, default: int) -> int:
     return value if isinstance(value, int) else default
 
 
-def _budget(probe: Json) -> int:
+def _seconds_to_fail(probe: Json) -> int:
     tries = _number(probe, "failureThreshold", 3) * _number(probe, "periodSeconds", 10)
     return _number(probe, "initialDelaySeconds", 0) + tries
 
 
-def _can_give_way(probe: Json) -> bool:
-    """Any other may check what /readyz does not, and may hold a key that must not go into the record."""
+def _is_replaceable(probe: Json) -> bool:
+    """Whether /readyz can replace the probe. One with a command, a header or a query cannot.
+
+    It may check something else, or hold a key that must not be copied into the undo record.
+    """
     request = probe.get("httpGet") or {}
     return not (probe.get("exec") or request.get("httpHeaders") or "?" in str(request.get("path")))
 
 
 def add_probes(engine: Json, agent: Json, config: Config, *, has_presets: bool) -> list[str]:
-    """Returns warnings. A liveness probe waits for the start-up probe, so it cannot kill a warming pod."""
+    """Points the start-up and readiness probes at the agent's /readyz. Returns warnings.
+
+    A liveness probe waits for the start-up probe, so it cannot kill a warming pod.
+    """
     start, warmup = engine.get("startupProbe") or {}, config.warmup.timeout_seconds
-    probes = sidecar.engine_probes(max(_budget(start), sidecar.ENGINE_START_SECONDS) + warmup)
+    probes = sidecar.engine_probes(max(_seconds_to_fail(start), sidecar.ENGINE_START_SECONDS) + warmup)
     warnings = []
     if has_presets:
         # KServe merges probes field by field with its own, which may be HTTPS, and has a liveness probe.
@@ -35,16 +41,16 @@ def add_probes(engine: Json, agent: Json, config: Config, *, has_presets: bool) 
             probes[name]["httpGet"]["scheme"] = "HTTP"
     elif not engine.get("livenessProbe"):
         engine["livenessProbe"] = probes["livenessProbe"]
-    if _can_give_way(start):
+    if _is_replaceable(start):
         engine["startupProbe"] = probes["startupProbe"]
     elif (liveness := engine.get("livenessProbe")) is not probes["livenessProbe"]:
-        delay = max(_number(liveness or {}, "initialDelaySeconds", 0), _budget(start) + warmup)
+        delay = max(_number(liveness or {}, "initialDelaySeconds", 0), _seconds_to_fail(start) + warmup)
         ensure(engine, "livenessProbe", {})["initialDelaySeconds"] = delay
         warnings.append(
             f"its start-up probe has a command, a header or a query, so it stays, and the liveness probe now "
             f"waits {delay} s. Remove that start-up probe, and it waits only until the pod is warm."
         )
-    if _can_give_way(engine.get("readinessProbe") or {}):
+    if _is_replaceable(engine.get("readinessProbe") or {}):
         engine["readinessProbe"] = probes["readinessProbe"]
     else:
         agent["readinessProbe"] = probes["readinessProbe"]
@@ -56,7 +62,7 @@ def add_probes(engine: Json, agent: Json, config: Config, *, has_presets: bool) 
 
 
 def add_drain(pod: Json, engine: Json, config: Config) -> list[str]:
-    """Returns warnings."""
+    """Adds the preStop hook that drains, after the user's own, and the grace period. Returns warnings."""
     hook = (engine.get("lifecycle") or {}).get("preStop") or {}
     first = (hook.get("exec") or {}).get("command") or []
     if hook.get("sleep"):

@@ -1,6 +1,6 @@
-"""The record of what `inject` changed in an object, from which any release can take it back.
+"""The undo record: what `inject` changed in an object, in a form that any release can revert.
 
-It maps paths to steps. A path goes through a list by its items' names, so it outlasts other edits, and
+It maps paths to steps. A path names list items by `name`, not by index, so it survives later edits and
 the defaults that the API server fills in.
 """
 
@@ -21,14 +21,14 @@ class _Was(Strict):
 
 
 class _Around(Strict):
-    """What was put before and after a value of the user's, which is not repeated: it may be a secret."""
+    """The text added before and after a user's value. The value is not stored, since it may be a secret."""
 
     before: str = ""
     after: str = ""
 
 
 class _Leading(Strict):
-    """The same for a command: how many words were put before it."""
+    """How many words were added in front of a user's command."""
 
     leading: int
 
@@ -56,18 +56,19 @@ def _step(old: Any, new: Any) -> Any:
 
 
 def record(old: Any, new: Any, path: str = "") -> Json:
+    """Returns the steps that turn `new` back into `old`."""
     if old is new or old == new:
         return {}
     *_, parent, name = f"/{path}".split("/")
-    # The API server fills defaults into these, so they come and go as a whole. A user's liveness probe is
-    # only ever amended, and may hold a key.
+    # The API server fills defaults into these, so they are added and removed whole. A user's liveness probe
+    # is only ever amended, and may hold a key.
     is_probe = name.endswith("Probe") and not (name == "livenessProbe" and old not in (_ABSENT, None, {}))
     whole = is_probe or (old is _ABSENT and parent in _NAMED and parent != "containers")
     if whole or not (isinstance(new, dict) or (isinstance(new, list) and name in _NAMED)):
         return {path: _step(old, new)}
     before, after = {} if old in (_ABSENT, None) else _children(old), _children(new)
     if old is _ABSENT and parent == "containers":
-        # The paths into it need its name to the last.
+        # Keep the name while undoing, since the paths into this container use it.
         before = {"name": after["name"]}
     steps: Json = {path: "prune"} if old is _ABSENT else {path: "nullify"} if old is None else {}
     for key in after | before:
@@ -77,14 +78,14 @@ def record(old: Any, new: Any, path: str = "") -> Json:
 
 
 def _key(holder: Any, name: str) -> Any:
-    """Under what `holder` has that name, or None."""
+    """Returns the key or the list index at which `holder` has that name, or None."""
     if isinstance(holder, list):
         names = [item.get("name") if isinstance(item, dict) else None for item in holder]
         return names.index(name) if name in names else None
     return name if isinstance(holder, dict) and name in holder else None
 
 
-def _take_back(holder: Any, name: str, step: _Step) -> None:
+def _undo_step(holder: Any, name: str, step: _Step) -> None:
     key = _key(holder, name)
     if isinstance(step, _Was) and isinstance(holder, dict):
         holder[name] = step.was
@@ -104,11 +105,12 @@ def _take_back(holder: Any, name: str, step: _Step) -> None:
 
 
 def read(steps: Any) -> dict[str, _Step]:
-    """Raises `ValueError` if they are no steps."""
+    """Validates stored steps, or raises `ValueError`."""
     return _STEPS.validate_python(steps)
 
 
 def take_back(target: Json, steps: dict[str, _Step]) -> None:
+    """Applies the steps to `target`, the deepest path first."""
     for path in sorted(steps, key=lambda path: -path.count("/")):
         parts = [part.replace("~1", "/").replace("~0", "~") for part in path.split("/")[1:]]
         holder: Any = target
@@ -116,4 +118,4 @@ def take_back(target: Json, steps: dict[str, _Step]) -> None:
             key = _key(holder, part)
             holder = None if key is None else holder[key]
         if parts:
-            _take_back(holder, parts[-1], steps[path])
+            _undo_step(holder, parts[-1], steps[path])

@@ -1,4 +1,4 @@
-"""Adds the agent to the data of one template, and takes it out."""
+"""Adds the agent to one pod template's data, and removes it again."""
 
 import hashlib
 import json
@@ -19,14 +19,15 @@ from glowplug_operator.api.types import Json
 from glowplug_operator.manifests import sidecar, vllm_flags
 from glowplug_operator.manifests.pod import DEFAULT_PORT
 
-# Equal requests and limits. The agent has one thread, and a whole core would be set aside for it alone.
+# For a pod of the Guaranteed QoS class. Less than a core, or the CPU manager would reserve one for it.
 GUARANTEED = {"cpu": "500m", "memory": "512Mi"}
-# Starts the agent again without ending its container. A sidecar that has exited makes its pod unready even
-# if it has no probe, and one that restarts has a LeaderWorkerSet delete the whole group.
+# Restarts the agent inside its container. An exited sidecar makes its pod unready even with no probe, and
+# a container restart makes a LeaderWorkerSet recreate the whole group.
 KEEP_RUNNING = """trap 'kill $!; wait $!; exit 0' TERM; while :; do "$0" "$@" & wait $!; sleep 1; done"""
 
 
 def label_value(name: str) -> str:
+    """Turns a name into a valid label value, with a hash if it has to be shortened."""
     value = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-_.")
     if 0 < len(value) <= 63:
         return value
@@ -34,11 +35,11 @@ def label_value(name: str) -> str:
 
 
 def _annotation(text: str) -> str:
-    """KServe runs its whole spec through Go's templates. In JSON, two braces can open only in a string."""
+    """Escapes `{{` in JSON, since KServe runs its whole spec through Go's templates."""
     return text.replace("{{", "{\\u007b")
 
 
-def _check_room(pod: Json, engine: Json, volumes: list[Json]) -> None:
+def _check_conflicts(pod: Json, engine: Json, volumes: list[Json]) -> None:
     containers = (pod.get("initContainers") or []) + pod["containers"]
     ours = {names.AGENT_CONTAINER} | {volume["name"] for volume in volumes}
     for item in containers + (pod.get("volumes") or []):
@@ -60,8 +61,8 @@ def _check_room(pod: Json, engine: Json, volumes: list[Json]) -> None:
         )
 
 
-def _check_order(template: Template, engine: Json) -> None:
-    """A leader is warm only once its workers run, so they must not wait for it."""
+def _check_startup_order(template: Template, engine: Json) -> None:
+    """Refuses workers that wait for their leader to be Ready, which it cannot be until they run."""
     kind, spec = template.owner["kind"], template.owner["spec"]
     waits = "the workers would wait for a leader that is Ready only when they run"
     if (
@@ -80,19 +81,18 @@ def _check_order(template: Template, engine: Json) -> None:
 
 
 def _engine_url(template: Template, engine: Json) -> str:
-    """A best guess: the agent uses it only if the plugin does not load."""
+    """Guesses the engine's URL, which the agent uses only if the plugin does not load."""
     ports = [port["containerPort"] for port in engine.get("ports") or []]
-    # KServe puts a proxy in front of the decoding half.
+    # With separate prefill pods, KServe puts a proxy on the usual port of the decode pods.
     behind_proxy = template.has_presets and template.body.get("prefill") is not None
     usual = DEFAULT_PORT + behind_proxy
-    port = vllm_flags.container_port(engines.words(engine), engine) or (
-        ports[0] if ports and usual not in ports else usual
-    )
-    return f"{sidecar.scheme(engines.words(engine))}://127.0.0.1:{port}"
+    words = engines.words(engine)
+    port = vllm_flags.container_port(words, engine) or (ports[0] if ports and usual not in ports else usual)
+    return f"{sidecar.scheme(words)}://127.0.0.1:{port}"
 
 
 def _fit_resources(pod: Json, agent: Json) -> None:
-    """Only a Guaranteed pod gets cores of its own, and a quota may demand a CPU limit of each container."""
+    """Sets the agent's resources so that the pod keeps its QoS class and meets a quota on CPU limits."""
     given = [each.get("resources") or {} for each in (pod.get("initContainers") or []) + pod["containers"]]
     limits = [each.get("limits") or {} for each in given]
 
@@ -101,7 +101,7 @@ def _fit_resources(pod: Json, agent: Json) -> None:
         return bool(limit.get(name)) and amount(request) == amount(limit[name])
 
     if pod.get("resources"):
-        # The pod's own figures cover the agent, and its containers' may not add up to more.
+        # Pod-level resources cover the agent, and the containers' may not add up to more than those.
         del agent["resources"]
     elif all(is_fixed(*pair, name) for pair in zip(given, limits, strict=True) for name in GUARANTEED):
         agent["resources"] = {"requests": dict(GUARANTEED), "limits": dict(GUARANTEED)}
@@ -109,47 +109,47 @@ def _fit_resources(pod: Json, agent: Json) -> None:
         agent["resources"]["limits"]["cpu"] = "1"
 
 
-def _doubts(template: Template, engine: Json, *, gated: bool, observe_only: bool) -> Iterator[str]:
-    """What may not go as the user expects, though nothing is certainly wrong."""
+def _warnings(template: Template, engine: Json, *, has_probes: bool, observe_only: bool) -> Iterator[str]:
+    """Yields warnings about what may not work as the user expects."""
     name = repr(engine["name"])
-    if not gated and not observe_only:
+    if not has_probes and not observe_only:
         yield f"{name} seems to have no API server, so it is only measured."
-    if gated and not template.has_presets and engines.likeness(engine) is not engines.Likeness.SURE:
+    if has_probes and not template.has_presets and engines.likeness(engine) is not engines.Likeness.SURE:
         yield f"{name} is taken for vLLM's server. If it is not one, its pods will never be Ready."
     if variable := engines.hides_the_plugin(engine):
         yield f"its script sets {variable}, so the plugin will not load. Keep the old value in the new one."
     if any(map(flags.is_ignored_config, engines.words(engine))):
         yield f"{flags.IGNORED_CONFIG}. Write `--config FILE`."
-    if gated and flags.has(engines.words(engine), "--enable-sleep-mode"):
+    if has_probes and flags.has(engines.words(engine), "--enable-sleep-mode"):
         yield (
             "a pod that sleeps is now unready, so wake it at its own address. "
             "If your router wakes pods, use --observe-only."
         )
 
 
-def _wire(template: Template, pod: Json, engine: Json, options: Options, *, gated: bool) -> list[str]:
+def _wire(template: Template, pod: Json, engine: Json, options: Options, *, has_probes: bool) -> list[str]:
     config, warnings, image = options.config, [], options.agent_image or names.DEFAULT_IMAGE
     if options.agent_image is None:
         warnings.append(f"no registry has the default image, {image}. Give yours with --agent-image.")
     agent, volumes = sidecar.container(image, config.warmup), sidecar.volumes(config.warmup)
-    _check_room(pod, engine, volumes)
+    _check_conflicts(pod, engine, volumes)
     _fit_resources(pod, agent)
-    if template.is_group or not gated:
+    if template.is_group or not has_probes:
         agent["command"] = ["sh", "-c", KEEP_RUNNING, "glowplug"]
     ensure(engine, "env", [])
-    # A key that is written out is not copied. The plugin, if it loads, hands it to the agent.
+    # A literal API key is not copied. The plugin, if it loads, passes it to the agent.
     key = [entry for entry in unshared(sidecar.api_key(engine)) if entry["name"] == agent_names.API_KEY_ENV]
     key = [entry for entry in key if entry.get("valueFrom")][-1:]
     sidecar.connect(pod, agent, engine, _engine_url(template, engine), key)
     ensure(engine, "volumeMounts", []).append(sidecar.shared_mount())
     ensure(pod, "initContainers", []).append(agent)
     ensure(pod, "volumes", []).extend(volumes)
-    if gated:
-        _check_order(template, engine)
+    if has_probes:
+        _check_startup_order(template, engine)
         warnings += probes.add_probes(engine, agent, config, has_presets=template.has_presets)
-        # KServe's presets drain by themselves, with a hook that ours would replace unseen.
+        # KServe's presets drain by themselves, with a hook that ours would silently replace.
         warnings += [] if template.has_presets else probes.add_drain(pod, engine, config)
-    warnings += _doubts(template, engine, gated=gated, observe_only=options.observe_only)
+    warnings += _warnings(template, engine, has_probes=has_probes, observe_only=options.observe_only)
     if pod.get("hostNetwork"):
         warnings.append(
             f"with hostNetwork the agent takes the node's port {agent_names.PORT}: one pod to a node."
@@ -158,8 +158,8 @@ def _wire(template: Template, pod: Json, engine: Json, options: Options, *, gate
 
 
 def add(template: Template, chosen: dict[str, str], options: Options) -> list[str]:
-    """`chosen` names the engine's container in each of the template's pods. Returns warnings."""
-    before, warnings, gated, found = unshared(template.body), [], [], []
+    """Adds the agent and an undo record. `chosen` maps each pod to its vLLM container. Returns warnings."""
+    before, warnings, has_probes, found = unshared(template.body), [], [], []
     for key, name in chosen.items():
         pod = ensure(template.body, key, {})
         containers = ensure(pod, "containers", [])
@@ -167,12 +167,12 @@ def add(template: Template, chosen: dict[str, str], options: Options) -> list[st
         if is_preset and all(each["name"] != name for each in containers):
             containers.append({"name": name})
         found.append(next(each for each in containers if each["name"] == name))
-        gated.append(not options.observe_only and not engines.has_no_server(found[-1]))
-        warnings += _wire(template, pod, found[-1], options, gated=gated[-1])
+        has_probes.append(not options.observe_only and not engines.has_no_server(found[-1]))
+        warnings += _wire(template, pod, found[-1], options, has_probes=has_probes[-1])
 
-    config = sidecar.config(options.config.warmup, options.config.lifecycle, observe_only=not any(gated))
+    config = sidecar.config(options.config.warmup, options.config.lifecycle, observe_only=not any(has_probes))
     annotations = {names.CONFIG_ANNOTATION: _annotation(config)}
-    if options.rewarm and any(gated):
+    if options.rewarm and any(has_probes):
         annotations[names.DRIFT_ACTION_ANNOTATION] = "Rewarm"
     template.note("labels", {names.WORKLOAD_LABEL: label_value(name_of(template.owner))})
     template.note("annotations", annotations | {names.RECORD_ANNOTATION: ""})
@@ -194,6 +194,7 @@ def _record(template: Template) -> tuple[dict[str, str], Any]:
 
 
 def chosen_before(template: Template) -> dict[str, str]:
+    """Returns the vLLM container that an earlier run chose for each pod."""
     return _record(template)[0]
 
 
@@ -208,7 +209,7 @@ def remove(template: Template) -> None:
 
 
 def agent_image(template: Template) -> str | None:
-    """That of an earlier run."""
+    """Returns the sidecar's image from an earlier run, if there was one."""
     found = (
         each for pod in template.pods for each in (template.body.get(pod) or {}).get("initContainers") or []
     )

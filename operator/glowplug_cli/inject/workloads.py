@@ -23,7 +23,7 @@ _CONTAINER_MAPPINGS += ["lifecycle.preStop.sleep", "resources.limits", "resource
 
 @dataclass(frozen=True)
 class Template:
-    """What gives some pods their labels and annotations. KServe's leaders and workers share one."""
+    """A pod template: pod specs with their labels and annotations. KServe's leader and workers share one."""
 
     owner: Json
     body: Json
@@ -32,6 +32,7 @@ class Template:
 
     @property
     def has_presets(self) -> bool:
+        """Whether KServe merges it with its own preset pod specs."""
         return bool(self.owner["kind"] == KSERVE)
 
     @property
@@ -40,10 +41,11 @@ class Template:
         return self.owner["kind"] == "LeaderWorkerSet" or "worker" in self.pods
 
     def notes(self, kind: str) -> Json:
-        """Its `labels` or `annotations`, to read."""
+        """Returns its `labels` or its `annotations`, as `kind` says."""
         return (self.body if self.has_presets else self.body.get("metadata") or {}).get(kind) or {}
 
     def note(self, kind: str, values: Json) -> None:
+        """Adds to its `labels` or its `annotations`, as `kind` says."""
         holder = self.body if self.has_presets else ensure(self.body, "metadata", {})
         ensure(holder, kind, {}).update(values)
 
@@ -52,7 +54,7 @@ class Template:
 
 
 def ensure(holder: Json, key: str, empty: Any) -> Any:
-    """`setdefault` for YAML, in which a key may stand with nothing after it."""
+    """Like `setdefault`, but also replaces None, which is what an empty YAML key holds."""
     if holder.get(key) is None:
         holder[key] = empty
     return holder[key]
@@ -64,7 +66,7 @@ def is_workload(item: Any) -> bool:
 
 
 def find(document: Any) -> list[Json]:
-    """The document if it is a workload, or those in it if it is a `List`."""
+    """Returns the document if it is a workload, or the workloads in it if it is a `List`."""
     items = document.get("items") if isinstance(document, dict) else document
     if isinstance(items, list):
         return [found for item in items for found in find(item)]
@@ -72,7 +74,7 @@ def find(document: Any) -> list[Json]:
 
 
 def controller_of(item: Json) -> str | None:
-    """What made it, and would undo a change."""
+    """Returns the KIND/NAME of the controller that owns it, and that would undo a change."""
     owners = _items(item["metadata"], "ownerReferences", "metadata.")
     return next((f"{each.get('kind')}/{each['name']}" for each, _ in owners if each.get("controller")), None)
 
@@ -87,8 +89,8 @@ def title(item: Json) -> str:
     return f"{item['kind']}/{name_of(item)}".rstrip("/")
 
 
-def _at(holder: Any, path: str, where: str, kind: type = dict) -> Any:
-    """The value at a dotted path, or an empty one. Only what inject reads is checked."""
+def _checked_get(holder: Any, path: str, where: str, kind: type = dict) -> Any:
+    """Returns the value at a dotted path, or an empty one. Raises `InputError` if it has the wrong type."""
     keys = path.split(".")
     for count, key in enumerate(keys, 1):
         wanted = kind if count == len(keys) else dict
@@ -100,14 +102,14 @@ def _at(holder: Any, path: str, where: str, kind: type = dict) -> Any:
 
 
 def _items(holder: Json, key: str, where: str, needs: str = "name") -> Iterator[tuple[Json, str]]:
-    for index, item in enumerate(_at(holder, key, where, list)):
+    for index, item in enumerate(_checked_get(holder, key, where, list)):
         if not isinstance(item, dict) or not isinstance(item.get(needs), str | int | float):
             raise InputError.at(f"{where}{key}[{index}]", f"should be a mapping with a `{needs}`.")
         yield item, f"{where}{key}[{index}]."
 
 
 def _check_pod(pod: Json, where: str) -> None:
-    _at(pod, "securityContext", where)
+    _checked_get(pod, "securityContext", where)
     list(_items(pod, "volumes", where))
     names = [container["name"] for container, _ in _items(pod, "containers", where)]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -116,15 +118,16 @@ def _check_pod(pod: Json, where: str) -> None:
         for key, needs in (("env", "name"), ("volumeMounts", "name"), ("ports", "containerPort")):
             list(_items(container, key, at, needs))
         for key in ("command", "args", "lifecycle.preStop.exec.command"):
-            _at(container, key, at, list)
+            _checked_get(container, key, at, list)
         for key in _CONTAINER_MAPPINGS:
-            _at(container, key, at)
+            _checked_get(container, key, at)
 
 
 def templates(item: Json) -> list[Template]:
+    """Returns a workload's pod templates, after checking the types of the fields that `inject` reads."""
     if not name_of(item):
         raise InputError.at("metadata.name", "is missing. Give the workload a name.")
-    _at(item, "metadata.annotations", "")
+    _checked_get(item, "metadata.annotations", "")
     controller_of(item)
     if item["kind"] == KSERVE:
         paths = ["spec", "spec.prefill"]
@@ -134,16 +137,16 @@ def templates(item: Json) -> list[Template]:
         paths = ["spec.template"]
     found = []
     for path in paths:
-        body, (parent, _, key) = _at(item, path, ""), path.rpartition(".")
-        if (_at(item, parent, "") if parent else item).get(key) is None:
+        body, (parent, _, key) = _checked_get(item, path, ""), path.rpartition(".")
+        if (_checked_get(item, parent, "") if parent else item).get(key) is None:
             continue
-        pods, notes = ["spec"], "metadata."
+        pods, metadata = ["spec"], "metadata."
         if item["kind"] == KSERVE:
             # To add `worker` would make the model a multi-node one.
-            pods, notes = ["template"] if body.get("worker") is None else ["template", "worker"], ""
+            pods, metadata = ["template"] if body.get("worker") is None else ["template", "worker"], ""
         for kind in ("labels", "annotations"):
-            _at(body, notes + kind, f"{path}.")
+            _checked_get(body, metadata + kind, f"{path}.")
         for pod in pods:
-            _check_pod(_at(body, pod, f"{path}."), f"{path}.{pod}.")
+            _check_pod(_checked_get(body, pod, f"{path}."), f"{path}.{pod}.")
         found.append(Template(item, body, pods))
     return found

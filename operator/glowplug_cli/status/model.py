@@ -10,7 +10,7 @@ from glowplug_operator.api.types import Condition, Notice
 
 
 class Drift(Model):
-    """As a `Drifting` condition, of one pod."""
+    """One pod's drift, in the form of a `Drifting` condition."""
 
     status: Literal["True", "False", "Unknown"]
     reason: str
@@ -38,7 +38,7 @@ class PodView(Model):
     name: str
     node: str | None = None
     created_at: AwareDatetime | None = None
-    # The agent's, or what Kubernetes says if the agent cannot be read.
+    # The agent's phase, or what Kubernetes says if the agent cannot be read.
     phase: str
     ready: bool
     restarts: int = 0
@@ -64,9 +64,9 @@ class Workload(Model):
 class Overview(Model):
     version: int = 1
     context: str
-    # None for all of them.
+    # None means all namespaces.
     namespace: str | None
     time: AwareDatetime
-    # What could not be read, with the cure.
+    # What could not be read, with the remedy.
     notes: list[str] = Field(default_factory=list)
     workloads: list[Workload] = Field(default_factory=list)

@@ -17,7 +17,7 @@ _TIME_STEPS = (10, 30, 60, 120, 300, 600)
 
 @dataclass(frozen=True)
 class Plot:
-    """Every place is in percent of the plot, from its left and from its top."""
+    """A chart of reserved memory. Positions are percentages, from the left and from the top."""
 
     line: str
     baseline: float | None
@@ -34,7 +34,7 @@ def plot(course: Course) -> Plot:
     step = 1 << math.ceil(math.log2((high - low) / TICKS))
     first, last = math.floor(low / step), math.floor(high / step) + 1
     span = max(course.seconds, 60)
-    pace = next((each for each in _TIME_STEPS if span / each <= TICKS), span / TICKS)
+    tick_seconds = next((each for each in _TIME_STEPS if span / each <= TICKS), span / TICKS)
 
     def x(age: float) -> float:
         return round(100 - 100 * age / span, 2)
@@ -42,12 +42,12 @@ def plot(course: Course) -> Plot:
     def y(size: float) -> float:
         return round(100 * (last - size / step) / (last - first), 2)
 
-    # Each point is the most of the time up to the next.
+    # Each point is the maximum until the next one, so the line is drawn in steps.
     line = "".join(
         f"{'H' if at else 'M'}{x(point.age_seconds)}{'V' if at else ' '}{y(point.reserved_bytes)}"
         for at, point in enumerate(course.points)
     )
-    ages = (pace * at for at in range(1, int(span / pace) + 1))
+    ages = (tick_seconds * at for at in range(1, int(span / tick_seconds) + 1))
     return Plot(
         line=line,
         baseline=None if course.baseline is None else y(course.baseline),
@@ -55,13 +55,13 @@ def plot(course: Course) -> Plot:
         sizes=[(y(at * step), f"{round(at * step / 2**30, 3):g} GiB") for at in range(first, last + 1)],
         times=[
             (100, "now"),
-            *((x(age), f"-{age / 60:g} min" if pace >= 60 else f"-{age:g} s") for age in ages),
+            *((x(age), f"-{age / 60:g} min" if tick_seconds >= 60 else f"-{age:g} s") for age in ages),
         ],
     )
 
 
 def _with_code(text: str) -> list[tuple[bool, str]]:
-    """The pieces of a message, and for each whether it is in backticks or a flag."""
+    """Splits a message into pieces, and marks those to show as code: flags, and text in backticks."""
     pieces = re.split(r"(`[^`]{1,80}`|(?<= )--[a-z][-a-z]+)", text)
     return [(bool(at % 2), piece.strip("`") if at % 2 else piece) for at, piece in enumerate(pieces)]
 

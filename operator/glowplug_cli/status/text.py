@@ -1,4 +1,4 @@
-"""The overview in a terminal. It can be read with no colour."""
+"""Prints the overview in a terminal. It is readable without colour."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -37,7 +37,7 @@ def _word(word: str) -> Text:
 
 
 def _mark(value: int, course: Course, levels: str) -> tuple[str, str]:
-    """Yellow over the baseline, and blue under it."""
+    """Returns a sparkline's character and colour: yellow above the baseline, and blue below it."""
     low, high = course.range
     step = (high - low) / len(levels)
     rise = (value - (course.baseline or value)) / step
@@ -46,7 +46,7 @@ def _mark(value: int, course: Course, levels: str) -> tuple[str, str]:
 
 
 def sparkline(course: Course, width: int, levels: str = _LEVELS) -> Text:
-    """Each column is the most of its share of the points."""
+    """Draws reserved memory over time. Each column shows the maximum of the points that it covers."""
     values = [point.reserved_bytes for point in course.points]
     count = min(width, len(values))
     shares = (values[at * len(values) // count : (at + 1) * len(values) // count] for at in range(count))

@@ -18,7 +18,7 @@ _CAUSES = {
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
-    """A parser stops at the damage or just after it, and its own words seldom name the cause."""
+    """Describes a syntax error. PyYAML seldom names the cause, so the nearby lines are searched for one."""
     stop, lines = error.problem_mark.line if error.problem_mark else 0, re.split(r"\r\n?|\n", text)
     for number in range(max(stop - 2, 0), min(stop + 1, len(lines))):
         for pattern, cause in _CAUSES.items():
@@ -31,7 +31,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
 
 
 def parse(text: str, path: str, *, strict: bool) -> list[Node]:
-    """Returns the YAML or JSON documents of a text, less the empty ones."""
+    """Returns the YAML or JSON documents of a text, without the empty ones."""
     try:
         return [node for node in Parser(text, strict=strict).documents() if node.value is not None]
     except yaml.MarkedYAMLError as error:
@@ -49,7 +49,7 @@ def read_documents(path: str) -> list[Node]:
 
 
 def objects_in(node: Node) -> Iterator[Node]:
-    """The document itself, or the items of a `List`."""
+    """Yields the document itself, or the items of a `List`."""
     items = node.child("items") if isinstance(node.value, dict) else node
     if items and isinstance(items.value, list):
         for entry in (items.target or items).entries:

@@ -1,4 +1,4 @@
-"""Writes new values in the manner of the text around them."""
+"""Formats new YAML values in the style of the text around them."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ def column(text: str, index: int) -> int:
 
 
 def margin_before(text: str, index: int) -> str | None:
-    """The blanks that its line starts with, if nothing else is in front of it."""
+    """Returns the indentation before `index`, or None if other text precedes it on its line."""
     start = index
     while start and text[start - 1] in " \t":
         start -= 1
@@ -27,36 +27,38 @@ def is_block(value: Any) -> bool:
     return isinstance(value, dict | list) and bool(value)
 
 
-def _steps(text: str, node: Node) -> Iterator[tuple[str, int]]:
+def _indents(text: str, node: Node) -> Iterator[tuple[str, int]]:
     for entry in node.entries if node.style is None else ():
         if entry.key and entry.node.entries and entry.node.style is None:
             yield entry.node.kind, column(text, entry.node.entries[0].start) - column(text, entry.start)
-        yield from _steps(text, entry.node)
+        yield from _indents(text, entry.node)
 
 
 @dataclass(frozen=True)
 class Style:
+    """A document's line ending and indentation."""
+
     newline: str
-    # How far a mapping and a sequence stand in from their key.
+    # How far a mapping and a sequence are indented below their key.
     indent: int
     dash_indent: int
-    # The same within brackets, where it may be a tab.
+    # One level of indentation in flow style, where it may be a tab.
     unit: str
 
     @classmethod
     def of(cls, text: str, root: Node, newline: str) -> Self:
         usual: dict[str, int] = {}
-        for (kind, step), _ in Counter(_steps(text, root)).most_common():
+        for (kind, step), _ in Counter(_indents(text, root)).most_common():
             usual.setdefault(kind, step)
         unit = re.search(r"[\r\n]([ \t]+)\S", text)
         return cls(newline, usual.get("mapping", 2), usual.get("sequence", 2), unit[1] if unit else "  ")
 
     def below(self, value: Any, margin: int) -> list[str]:
-        """The lines of a collection whose key stands at `margin`."""
+        """Returns the lines of a collection whose key is at column `margin`."""
         return self.block(value, margin + (self.indent if isinstance(value, dict) else self.dash_indent))
 
     def block(self, value: Any, margin: int, gap: int = 2) -> list[str]:
-        """The lines of a collection. `gap` is how far an item stands from the start of its dash."""
+        """Returns a collection's lines in block style. `gap` is the distance from a dash to its item."""
         lines, pad = [], " " * margin
         if isinstance(value, dict):
             for key, item in value.items():
@@ -69,7 +71,7 @@ class Style:
         return lines
 
     def flow(self, value: Any, margin: str | None) -> str:
-        """On one line, unless the entries around it stand on lines of their own, at `margin`."""
+        """Returns a value in flow style: on one line, or on several if there is a `margin` to indent by."""
         if margin is None:
             return quoted(value)
         return quoted(value, indent=self.unit).replace("\n", self.newline + margin)

@@ -1,4 +1,4 @@
-"""YAML and JSON as Kubernetes reads them, in a tree that knows where each value stands in the text."""
+"""Parses YAML and JSON as Kubernetes does, into a tree that records each value's position in the text."""
 
 # PyYAML's stubs leave its scanner and parser untyped.
 # mypy: allow-untyped-calls
@@ -15,21 +15,23 @@ import yaml
 MAX_DEPTH = 64
 # Counted over the whole file with aliases expanded, which is what stops an alias bomb.
 MAX_NODES = 500_000
-_TOO_MUCH = f"more than {MAX_DEPTH} levels or {MAX_NODES} values, aliases included"
+_TOO_LARGE = f"more than {MAX_DEPTH} levels or {MAX_NODES} values, aliases included"
 _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)[eE][-+]?[0-9]+")
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A YAML value and its position in the text."""
+
     kind: Literal["scalar", "mapping", "sequence", "alias"]
-    # It starts with its anchor, and ends with its last character.
+    # Its span in the text, including its anchor.
     start: int
     end: int
     line: int
     # A scalar's quote or `|` or `>`; "flow" for a collection in brackets.
     style: str | None = None
-    # Aliases share it with their anchor. See `unshared`.
+    # An alias and its anchor share one object. See `unshared`.
     value: Any = None
     entries: list["Entry"] = field(default_factory=list)
     target: "Node | None" = None
@@ -37,7 +39,7 @@ class Node:
     depth: int = 0
 
     def child(self, key: str) -> "Node | None":
-        """The value of a key that is written out in this mapping."""
+        """Returns the value of a key of this mapping. Keys merged in by `<<` are not searched."""
         found = [
             entry.node for entry in (self.target or self).entries if entry.key and entry.key.value == key
         ]
@@ -46,7 +48,9 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    # At the key, at the dash, or within brackets at the item.
+    """A key and its value in a mapping, or an item of a sequence."""
+
+    # The index of the key, of the dash, or in flow style of the item.
     start: int
     key: Node | None
     node: Node
@@ -57,24 +61,24 @@ class Entry:
 
 
 def unshared(value: Any) -> Any:
-    """A copy in which a change at one place shows at no other. `copy.deepcopy` keeps what is shared."""
+    """Returns a deep copy in which aliases are separate objects. `copy.deepcopy` would keep them shared."""
     if isinstance(value, dict):
         return {key: unshared(item) for key, item in value.items()}
     return [unshared(item) for item in value] if isinstance(value, list) else value
 
 
 def inherited(merged: Any) -> dict[Any, Any]:
-    """What `<<` brings in. Of several mappings, the first wins."""
+    """Returns the keys that `<<` merges in. Of several mappings, the first wins."""
     parts = merged if isinstance(merged, list) else [merged]
     return {key: value for part in reversed(parts) for key, value in part.items()}
 
 
-def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+def _error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def _refuse_if_crowded(text: str) -> None:
-    """libyaml counts in a second what the parser below would take twenty to reach."""
+def _check_size(text: str) -> None:
+    """Rejects an oversized file early with libyaml, which is twenty times as fast as `Parser`."""
     if len(text) < MAX_NODES or not yaml.__with_libyaml__:
         return
     count = depth = 0
@@ -86,11 +90,11 @@ def _refuse_if_crowded(text: str) -> None:
             if count > MAX_NODES or depth > MAX_DEPTH + 1:
                 break
     if count > MAX_NODES or depth > MAX_DEPTH + 1:
-        raise _refusal(_TOO_MUCH, event.start_mark)
+        raise _error(_TOO_LARGE, event.start_mark)
 
 
 class Parser(yaml.SafeLoader):
-    """Raises `yaml.YAMLError`. Unless it is `strict`, the last of a repeated key wins, as for kubectl."""
+    """Builds `Node` trees, or raises `yaml.YAMLError`. Only a `strict` parser refuses a repeated key."""
 
     def __init__(self, text: str, *, strict: bool = False) -> None:
         super().__init__(text)
@@ -101,16 +105,16 @@ class Parser(yaml.SafeLoader):
         self._count = 0
 
     def documents(self) -> Iterator[Node]:
-        _refuse_if_crowded(self._text)
+        _check_size(self._text)
         while not isinstance(event := self.get_event(), yaml.StreamEndEvent):
             if isinstance(event, yaml.DocumentStartEvent):
                 self._anchors.clear()
                 yield self._node(0)
 
-    # Where PyYAML refuses what kubectl takes.
+    # Overrides that accept what kubectl accepts and PyYAML refuses.
 
     def scan_to_next_token(self) -> None:
-        """Also passes over tabs that do not indent, and the byte-order marks of files joined by `cat`."""
+        """Also skips tabs that do not indent, and the byte-order marks of files joined by `cat`."""
         begins_line = self.column == 0
         while True:
             while self.peek() in " \ufeff":
@@ -119,7 +123,7 @@ class Parser(yaml.SafeLoader):
                 blanks = re.compile(r"[ \t]+(?=([^#\r\n]?))").match(self._text, self.index)
                 assert blanks
                 if begins_line and blanks[1] and not self.flow_level:
-                    raise _refusal("a tab starts this line. Indent with spaces, not tabs", self.get_mark())
+                    raise _error("a tab starts this line. Indent with spaces, not tabs", self.get_mark())
                 self.forward(len(blanks[0]))
             if self.peek() == "#":
                 start = self.index
@@ -132,7 +136,7 @@ class Parser(yaml.SafeLoader):
             self.allow_simple_key = self.allow_simple_key or not self.flow_level
 
     def scan_plain_spaces(self, indent: int, start_mark: Any) -> Any:
-        """A tab may also part the words of a value that has no quotes."""
+        """Also accepts a tab between the words of an unquoted value."""
         blanks = re.compile(r" *\t[ \t]*(?=[^\s#])").match(self._text, self.index)
         if not blanks:
             return super().scan_plain_spaces(indent, start_mark)
@@ -140,7 +144,7 @@ class Parser(yaml.SafeLoader):
         return [blanks[0]]
 
     def parse_document_start(self) -> Any:
-        """JSON objects may follow one another with no `---`, as jq prints them."""
+        """Also accepts JSON objects with no `---` between them, as jq prints them."""
         if self.check_token(yaml.FlowMappingStartToken):
             return self.parse_implicit_document_start()
         return super().parse_document_start()
@@ -149,7 +153,7 @@ class Parser(yaml.SafeLoader):
         self._dashes.append(self.index)
         super().fetch_block_entry()
 
-    # The tree.
+    # Building the tree.
 
     def _node(self, level: int) -> Node:
         event = self.get_event()
@@ -158,16 +162,16 @@ class Parser(yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             target = self._anchors.get(event.anchor or "")
             if event.anchor not in self._anchors:
-                cure = "If it is text, put it in quotes"
-                raise _refusal(f"a value starts with *, and no anchor has its name. {cure}", mark)
+                remedy = "If it is text, put it in quotes"
+                raise _error(f"a value starts with *, and no anchor has its name. {remedy}", mark)
             node.kind, node.target = "alias", target
-            # With no target it stands inside its own anchor, which is endless.
+            # An alias with no target is inside its own anchor, so it counts as infinitely deep.
             node.value, node.size, node.depth = (
                 (target.value, target.size, target.depth) if target else (None, 1, MAX_DEPTH)
             )
         self._count += node.size
         if level + node.depth > MAX_DEPTH or self._count > MAX_NODES:
-            raise _refusal(_TOO_MUCH, mark)
+            raise _error(_TOO_LARGE, mark)
         if node.kind == "alias":
             return node
         if event.anchor:
@@ -194,9 +198,9 @@ class Parser(yaml.SafeLoader):
             try:
                 return self.yaml_constructors[tag](self, yaml.ScalarNode(tag, text))
             except (ValueError, LookupError):
-                raise _refusal(f"this is no valid {kind}. Put it in quotes", event.start_mark) from None
+                raise _error(f"this is no valid {kind}. Put it in quotes", event.start_mark) from None
         if self._strict and not tag.startswith(_TAG):
-            raise _refusal("a value starts with !, which marks a tag. Put it in quotes", event.start_mark)
+            raise _error("a value starts with !, which marks a tag. Put it in quotes", event.start_mark)
         if event.style != '"' or text.isascii():
             return text
         # JSON writes an emoji as two escapes.
@@ -219,14 +223,14 @@ class Parser(yaml.SafeLoader):
             elif entry.merges:
                 parts = item.value if isinstance(item.value, list) else [item.value]
                 if not all(isinstance(part, dict) for part in parts):
-                    raise _refusal("<< needs a mapping, or an alias of one", mark)
+                    raise _error("<< needs a mapping, or an alias of one", mark)
                 merged |= inherited(parts)
             elif isinstance(key.value, dict | list):
-                raise _refusal("a key is not text. If this is a template's {{ }}, render it first", mark)
+                raise _error("a key is not text. If this is a template's {{ }}, render it first", mark)
             elif key.style is None and str(key.value).startswith("\u00a0"):
-                raise _refusal("a no-break space indents this key. Type plain spaces", mark)
+                raise _error("a no-break space indents this key. Type plain spaces", mark)
             elif self._strict and key.value in own:
-                raise _refusal(f"the key {key.value!r} is given twice. Remove one", mark)
+                raise _error(f"the key {key.value!r} is given twice. Remove one", mark)
             else:
                 own[key.value] = item.value
         end = self.get_event().end_mark.index

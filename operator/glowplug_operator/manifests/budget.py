@@ -6,6 +6,7 @@ from glowplug_operator.manifests.metadata import child_metadata
 
 
 def budget(resource: Resource, overdue_pods: int = 0, *, gives_way: bool = False) -> Json:
+    """Returns the PDB. Each overdue pod allows one more eviction, and `gives_way` makes it select no pod."""
     policy = resource.spec.disruption_budget
     spec: Json = {
         # Not minAvailable, under which a single replica could never be evicted.

@@ -17,7 +17,7 @@ def digest(value: object) -> str:
 
 
 def strategy(unavailable: int) -> Json:
-    """With 0, an old pod leaves only when its successor is warm, on one more pod's GPUs."""
+    """Returns a rolling update. With 0 unavailable, an old pod stays until an extra pod is warm."""
     limits = {"maxSurge": 0 if unavailable else 1, "maxUnavailable": unavailable}
     return {"type": "RollingUpdate", "rollingUpdate": limits}
 

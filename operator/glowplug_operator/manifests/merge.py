@@ -1,4 +1,4 @@
-"""Lays a user's `podTemplate` over the generated one."""
+"""Merges a user's `podTemplate` into the generated one."""
 
 import copy
 from typing import Any
@@ -27,13 +27,13 @@ _RESERVED = {
 }
 
 
-class _Open(Strict):
+class _Partial(Strict):
     """Checks only the fields that glowplug reads. The API server checks the rest."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class _Named(_Open):
+class _Named(_Partial):
     name: str
 
 
@@ -41,7 +41,7 @@ class _Mount(_Named):
     mount_path: str
 
 
-class _Port(_Open):
+class _Port(_Partial):
     container_port: int
 
 
@@ -55,7 +55,7 @@ class _Container(_Named):
     volume_mounts: list[_Mount] | None = None
 
 
-class _PodSpec(_Open):
+class _PodSpec(_Partial):
     containers: list[_Container] | None = None
     init_containers: list[_Container] | None = None
     volumes: list[_Named] | None = None
@@ -118,6 +118,7 @@ def _checked(overlay: Json) -> Json:
 
 
 def merge_template(generated: Json, overlay: Json) -> Json:
+    """Merges much as a strategic merge patch does: lists by their keys, and null removes a field."""
     overlay = _checked(overlay)
     spec = overlay["spec"]
     containers, inits = spec.get("containers", []), spec.get("initContainers", [])

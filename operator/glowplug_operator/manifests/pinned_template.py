@@ -18,7 +18,10 @@ _QUANTITIES = ("limits", "requests", "sizeLimit", "overhead")
 
 
 def spec_hash(spec: Spec) -> str:
-    """Defaults are left out, so that a release can add fields. It must never change a field's default."""
+    """Hashes the fields that affect the pods.
+
+    Defaults are left out, so that a release can add fields. It must never change a field's default.
+    """
     fields = spec.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_PODS)
     return digest({name: value for name, value in fields.items() if value != {}})
 
@@ -47,7 +50,7 @@ def contains(live: Any, wanted: Any) -> bool:
 
 
 def _users_part(template: Json, overlay: Json) -> Json:
-    """What a spec decides of a template, and what no release renders differently."""
+    """Returns the parts of a template that come from the spec, which every release renders alike."""
     pod, extra = template["spec"], overlay.get("spec") or {}
     own = {item["name"]: item for item in extra.get("containers") or []}.get(names.ENGINE_CONTAINER, {})
     engine_fields = {"image", "command", "args", "resources", *own} - {"env", "volumeMounts"}
@@ -67,9 +70,9 @@ def _users_part(template: Json, overlay: Json) -> Json:
 
 
 def _is_same_spec(spec: Spec, fresh: Json, live: Json, *, was_applied: bool) -> bool:
-    if noted := live["metadata"].get("annotations", {}).get(names.SPEC_ANNOTATION):
-        return bool(noted == spec_hash(spec))
-    # The first release noted no hash. An autoscaler may have moved the generation since it last applied.
+    if stored := live["metadata"].get("annotations", {}).get(names.SPEC_ANNOTATION):
+        return bool(stored == spec_hash(spec))
+    # With no hash annotation, trust the status or compare fields: an autoscaler also moves the generation.
     template, overlay = live["spec"]["template"], spec.pod_template
     if names.TEMPLATE_ANNOTATION not in template["metadata"].get("annotations", {}):
         return False
@@ -77,11 +80,11 @@ def _is_same_spec(spec: Spec, fresh: Json, live: Json, *, was_applied: bool) -> 
 
 
 def _as_rendered(live: Json) -> Json:
-    """The noted template, from which an edited one is put back. Failing that, the live one."""
+    """Returns the template recorded in the annotation, so that edits are reverted, or else the live one."""
     try:
-        noted: Json = json.loads(live["metadata"]["annotations"][names.RENDERED_ANNOTATION])
-        if isinstance(noted["metadata"]["annotations"][names.TEMPLATE_ANNOTATION], str) and noted["spec"]:
-            return noted
+        stored: Json = json.loads(live["metadata"]["annotations"][names.RENDERED_ANNOTATION])
+        if isinstance(stored["metadata"]["annotations"][names.TEMPLATE_ANNOTATION], str) and stored["spec"]:
+            return stored
     except (KeyError, TypeError, ValueError, RecursionError):
         pass
     template = live["spec"]["template"]
@@ -92,23 +95,26 @@ def _as_rendered(live: Json) -> Json:
 
 
 def keep(deployment: Json, spec: Spec, live: Json | None, asked: str | None, *, was_applied: bool) -> Json:
-    """Returns a fresh `deployment` with the template that the pods should have, and notes of it.
+    """Returns `deployment` with the live pod template if the spec is unchanged, recorded in annotations.
 
-    `asked` is the resource's render annotation. `was_applied` says that its status vouches for `live`.
+    `asked` is the resource's render annotation, whose change forces a new template. `was_applied` is true if
+    the resource's status shows that `live` was made from this spec.
     """
     template = deployment["spec"]["template"]
-    answered = live["metadata"].get("annotations", {}).get(names.RENDER_ANNOTATION) if live else None
-    token = digest(asked) if asked is not None else answered
-    if live and token == answered and _is_same_spec(spec, template, live, was_applied=was_applied):
+    last_token = live["metadata"].get("annotations", {}).get(names.RENDER_ANNOTATION) if live else None
+    token = digest(asked) if asked is not None else last_token
+    if live and token == last_token and _is_same_spec(spec, template, live, was_applied=was_applied):
         kept = _as_rendered(live)
         hashes = (each["metadata"]["annotations"].get(names.TEMPLATE_ANNOTATION) for each in (kept, template))
         if len(set(hashes)) > 1:
             template = kept
 
-    notes = {names.SPEC_ANNOTATION: spec_hash(spec)} | ({names.RENDER_ANNOTATION: token} if token else {})
+    annotations = {names.SPEC_ANNOTATION: spec_hash(spec)}
+    if token:
+        annotations[names.RENDER_ANNOTATION] = token
     if len(text := json.dumps(template, sort_keys=True, separators=(",", ":"))) <= MAX_NOTED_BYTES:
-        notes[names.RENDERED_ANNOTATION] = text
+        annotations[names.RENDERED_ANNOTATION] = text
     return deployment | {
-        "metadata": deployment["metadata"] | {"annotations": notes},
+        "metadata": deployment["metadata"] | {"annotations": annotations},
         "spec": deployment["spec"] | {"template": template},
     }

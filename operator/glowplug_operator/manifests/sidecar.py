@@ -31,6 +31,7 @@ TERMINATION_LOG = "/dev/termination-log"
 def config(
     warmup: WarmupSpec, lifecycle: Lifecycle, *, observe_only: bool = False, prefix: str = "spec."
 ) -> str:
+    """Returns the agent's config as JSON for an annotation. `prefix` starts the field paths in an error."""
     options = Warmup(
         **{name: value for name, value in warmup if name != "requests_from"},
         requests_file=f"{REQUESTS}/{REQUESTS_FILE}" if warmup.requests_from else None,
@@ -81,12 +82,12 @@ def _probe(path: str, period: int, failures: int) -> Json:
 
 
 def engine_probes(budget_seconds: int) -> Json:
-    """They go on the engine's container, since some routers read only that container's status."""
+    """Returns the probes for vLLM's container. Some routers read its status, and not the pod's."""
     return {
         "startupProbe": _probe("/readyz", START_PROBE_SECONDS, -(-budget_seconds // START_PROBE_SECONDS)),
         "readinessProbe": _probe("/readyz", 2, 2),
         # It fails only if the agent has asked for that, so a dead agent cannot restart vLLM. The agent
-        # also tells vLLM itself to stop, so this is the last resort, and can be slow and sure.
+        # also tells vLLM itself to stop, so this is the last resort, and can afford long timeouts.
         "livenessProbe": {
             "exec": {"command": ["sh", "-c", f"test ! -e {SHARED}/{agent.RESTART_FILE}"]},
             "periodSeconds": 10,
@@ -98,9 +99,10 @@ def engine_probes(budget_seconds: int) -> Json:
 
 
 def engine_hooks(lifecycle: Lifecycle, first: Sequence[str] = ()) -> Json:
-    """SIGTERM cuts every stream, so it waits for the agent's word. With no agent it waits it out.
+    """Returns a preStop hook that delays SIGTERM, which cuts every stream, until the agent has drained.
 
-    `first` is a hook of the user's, which runs when it did before and still gives the exit code.
+    With no agent it waits the whole drain time. `first` is the user's hook, which runs first and gives the
+    exit code.
     """
     file, seconds = f"{SHARED}/{agent.STOPPING_FILE}", lifecycle.drain_seconds + 2
     wait = f"while [ -e {file} ] && [ $n -gt 0 ]; do touch -c {file}; sleep 1; n=$((n-1)); done"
@@ -149,14 +151,14 @@ def env_list(values: dict[str, str]) -> list[Json]:
 
 
 def add_defaults(target: Json, defaults: list[Json]) -> None:
-    """Puts first the variables that are not set, so that the user's own can refer to them."""
+    """Adds the variables that are not set. They go first, so that the user's own can refer to them."""
     own = target.get("env", [])
     taken = {entry["name"] for entry in own}
     target["env"] = [entry for entry in defaults if entry["name"] not in taken] + own
 
 
 def _own_value(env: list[Json], name: str) -> str | None:
-    """Takes over a variable of the user's, and returns text that stands for its value."""
+    """Returns text for the value of a user's variable. One with `valueFrom` is renamed and referred to."""
     for index, entry in enumerate(env):
         if entry["name"] == name:
             if entry.get("valueFrom") is None:
@@ -189,7 +191,7 @@ def _load_plugin(engine: Json) -> None:
 
 
 def api_key(engine: Json) -> list[Json]:
-    """The key's entry, and the entries that its value refers to."""
+    """Returns the `env` entry of the API key, and the entries that its value refers to."""
     wanted, found = {agent.API_KEY_ENV}, []
     for entry in reversed(engine.get("env", [])):
         if entry["name"] in wanted:
@@ -203,7 +205,7 @@ def scheme(words: Sequence[str]) -> str:
 
 
 def connect(pod: Json, sidecar: Json, engine: Json, engine_url: str, key: list[Json]) -> None:
-    """Runs after the user's changes, since it builds on them."""
+    """Makes vLLM load the plugin, and tells the agent where vLLM is. Call it after the user's changes."""
     _load_plugin(engine)
     add_defaults(sidecar, [{"name": agent.ENGINE_URL_ENV, "value": engine_url}, *key])
     if (pod.get("securityContext") or {}).get("runAsUser") == 0:

@@ -1,4 +1,4 @@
-"""Everything that vLLM writes to, so that it starts under any user id and with a read-only root."""
+"""The writable volumes that let vLLM start under any user id and with a read-only root."""
 
 import hashlib
 import re
@@ -23,7 +23,7 @@ _COMPILE_CACHES = {
 
 
 def _folder_for(image: str) -> str:
-    """Not every cache is keyed by the version that filled it, so each image has a folder of its own."""
+    """Names the image's own cache folder, since not every cache is keyed by the version that filled it."""
     readable = re.sub(r"[^A-Za-z0-9.]+", "-", image.partition("@")[0].rpartition("/")[2])[:48]
     return f"{readable}-{hashlib.sha256(image.encode()).hexdigest()[:10]}"
 

@@ -18,7 +18,7 @@ ORPHAN_SECONDS = 30
 
 
 def environment(given: Mapping[str, str], shared: Path) -> dict[str, str]:
-    """The user's own path and plugins stay."""
+    """Returns the child's environment, with the plugin added to the user's path and plugins."""
     path = os.pathsep.join(filter(None, [str(shared / names.PLUGIN_SUBDIR), given.get("PYTHONPATH")]))
     env = {**given, names.DIR_ENV: str(shared), "PYTHONPATH": path}
     if "VLLM_PLUGINS" in given:
@@ -42,6 +42,8 @@ async def is_listening(url: str) -> bool:
 
 
 async def run(command: Sequence[str], env: Mapping[str, str], stopping: Callable[[], None]) -> int:
+    """Runs the command, forwards signals to it, and returns its exit code as a shell would."""
+
     def forward(number: signal.Signals) -> None:
         if number in STOPPING:
             stopping()
@@ -67,7 +69,7 @@ async def run(command: Sequence[str], env: Mapping[str, str], stopping: Callable
 
 
 def _recipients(pid: int) -> list[int]:
-    """A shell passes no signal on to the command that it waits for, so that command gets it instead.
+    """Returns the processes to signal: the child, or a shell's children, since a shell forwards nothing.
 
     Never the whole group: vLLM's workers must outlive its draining API server.
     """
@@ -79,7 +81,7 @@ def _recipients(pid: int) -> list[int]:
 
 
 def _processes(wanted: Callable[[int, int], bool]) -> list[int]:
-    """The live processes whose parent and process group are wanted."""
+    """Returns the live processes for which `wanted(parent, process_group)` is true."""
     found = []
     for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
@@ -90,7 +92,7 @@ def _processes(wanted: Callable[[int, int], bool]) -> list[int]:
 
 
 async def _end_orphans(leader: int) -> None:
-    """Workers whose API server was killed would keep the GPU."""
+    """Ends what is left of the child's process group, since orphaned workers would keep the GPU."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGTERM)
         for _ in range(ORPHAN_SECONDS * 10):

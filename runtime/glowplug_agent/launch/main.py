@@ -28,17 +28,17 @@ log = logging.getLogger("glowplug")
 async def running_agent(
     shared: Path, config: AgentConfig, fallback: Address | None, host: str | None, port: int
 ) -> AsyncIterator[Agent]:
-    """The port opens last, so a probe of it proves that the plugin is in place."""
-    members = EngineProcesses()
+    """Runs the agent and its server. The port opens last, so a probe proves that the plugin is installed."""
+    processes = EngineProcesses()
     try:
         install_plugin(shared)
-        await members.listen(shared / names.SOCKET_FILE)
+        await processes.listen(shared / names.SOCKET_FILE)
     except OSError as error:
         raise InputError(f"Cannot use the folder {shared}: {error.strerror or error}.") from None
-    boots = Boots(members, fallback)
-    agent = Agent(members, boots, config, shared)
+    boots = Boots(processes, fallback)
+    agent = Agent(processes, boots, config, shared)
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(members.close)
+        stack.callback(processes.close)
         try:
             await stack.enter_async_context(serving(agent, host, port))
         except OSError as error:
@@ -52,15 +52,16 @@ async def running_agent(
 async def running_sidecar(
     shared: Path, config: AgentConfig, fallback: Address, host: str | None, port: int, order_file: Path | None
 ) -> AsyncIterator[Agent]:
+    """Runs the agent with its supervisor, which follows orders, drains and detects hangs."""
     async with running_agent(shared, config, fallback, host, port) as agent:
-        caretaker = Supervisor(agent, config, shared, order_file)
-        async with _running(caretaker.follow_orders, caretaker.see_off, caretaker.watch_for_hangs):
+        supervisor = Supervisor(agent, config, shared, order_file)
+        async with _running(supervisor.follow_orders, supervisor.see_off, supervisor.watch_for_hangs):
             yield agent
 
 
 @contextlib.asynccontextmanager
 async def _running(*jobs: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(_keep(job)) for job in jobs]
+    tasks = [asyncio.create_task(_retry_forever(job)) for job in jobs]
     try:
         yield
     finally:
@@ -69,8 +70,8 @@ async def _running(*jobs: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _keep(work: Callable[[], Awaitable[None]]) -> None:
-    """An error in the agent must neither end vLLM with it nor leave the pod unwatched."""
+async def _retry_forever(work: Callable[[], Awaitable[None]]) -> None:
+    """Runs a job again after any error, which must neither end vLLM nor leave the pod unwatched."""
     while True:
         try:
             return await work()
@@ -103,7 +104,7 @@ def run_as_sidecar(shared: Path, config: AgentConfig, host: str | None, port: in
 
 
 def run_with_child(command: Sequence[str], config: AgentConfig, host: str | None, port: int) -> int:
-    """Returns the child's exit code."""
+    """Runs `command` as a child process beside the agent, and returns its exit code."""
 
     async def main(shared: Path) -> int:
         engine_port = child_process.flag_value(command, "--port") or "8000"

@@ -24,7 +24,7 @@ _NOT_LINES = {
 
 
 def load_requests(warmup: Warmup) -> list[Request]:
-    """The inline requests and then the file's, each as many times as its `count`."""
+    """Returns the inline requests and then the file's, each as many times as its `count`."""
     found = [(f"warmup.requests[{index}]", request) for index, request in enumerate(warmup.requests)]
     if warmup.requests_file:
         found += _read_lines(warmup.requests_file)
@@ -58,8 +58,8 @@ def _parse(place: str, line: str) -> UserRequest:
     try:
         item = json.loads(line, parse_constant=functools.partial(_refuse_constant, place))
     except json.JSONDecodeError as error:
-        cure = "Write one JSON object on each line."
-        raise InputError(f"{place}: {error.msg} at column {error.colno}. {cure}") from None
+        remedy = "Write one JSON object on each line."
+        raise InputError(f"{place}: {error.msg} at column {error.colno}. {remedy}") from None
     except (RecursionError, ValueError):
         raise InputError(f"{place}: nested too deeply, or a number is too long.") from None
     if isinstance(item, dict) and "url" in item and "path" not in item:

@@ -1,4 +1,4 @@
-"""What holds for any file, on workloads and manners of writing that are drawn from a seed."""
+"""What holds for any file, on workloads and YAML styles that are drawn from a seed."""
 
 import json
 import random
@@ -60,10 +60,10 @@ def draw_pod(draw, name):
 
 
 def draw_workload(draw, name):
-    labels, notes = {"app": name}, draw.choice([{"team": "a"}, {}, None])
+    labels, annotations = {"app": name}, draw.choice([{"team": "a"}, {}, None])
 
     def template():
-        metadata = some(draw, {"labels": [labels], "annotations": [notes]})
+        metadata = some(draw, {"labels": [labels], "annotations": [annotations]})
         return some(draw, {"metadata": [metadata]}) | {"spec": draw_pod(draw, "server")}
 
     first, pod = template(), draw_pod(draw, "main")
@@ -75,7 +75,7 @@ def draw_workload(draw, name):
             m.inference_service(**some(draw, {"template": [pod], "worker": [pod, {}], "prefill": [{}]})),
         ]
     )
-    found["metadata"] = {"name": name} | some(draw, {"labels": [labels], "annotations": [notes]})
+    found["metadata"] = {"name": name} | some(draw, {"labels": [labels], "annotations": [annotations]})
     return found
 
 
@@ -125,11 +125,11 @@ def draw_file(draw):
 
 
 def objects(content):
-    """Less the layout, which is all that may depend on how the file is written."""
+    """The objects without the layout annotation, which is all that may depend on how the file is written."""
     found = [item for document in m.load(content) for item in document.get("items", [document])]
     for item in found:
-        notes = item["metadata"].pop("annotations", None) or {}
-        item["notes"] = {key: value for key, value in notes.items() if key != m.LAYOUT}
+        annotations = item["metadata"].pop("annotations", None) or {}
+        item["other_annotations"] = {key: value for key, value in annotations.items() if key != m.LAYOUT}
     return found
 
 

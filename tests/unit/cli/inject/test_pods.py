@@ -18,7 +18,7 @@ READYZ = {"path": "/readyz", "port": 9480}
 KEYED = {
     "httpGet": {"path": "/v1/models", "port": 8000, "httpHeaders": [{"name": "Key", "value": "hunter22"}]}
 }
-GATES = {"startupProbe", "readinessProbe", "livenessProbe", "lifecycle"}
+PROBES_AND_HOOKS = {"startupProbe", "readinessProbe", "livenessProbe", "lifecycle"}
 
 
 def shell(script, name="server"):
@@ -44,7 +44,9 @@ def test_pod_gets_the_operators_agent_and_nothing_else_of_its_pod():
     pod, engine, agent = wired(m.engine(), "--agent-image", "agent:1")
     ours = m.pod_of(manifests.render(types.parse(document()), "agent:1")[0])
     assert [agent] == ours["initContainers"]
-    assert {key: engine[key] for key in GATES} == {key: ours["containers"][0][key] for key in GATES}
+    assert {key: engine[key] for key in PROBES_AND_HOOKS} == {
+        key: ours["containers"][0][key] for key in PROBES_AND_HOOKS
+    }
     assert pod.keys() == {"containers", "initContainers", "volumes", "terminationGracePeriodSeconds"}
     assert [each["name"] for each in pod["volumes"]] == ["glowplug", "glowplug-config"]
     assert m.variables(engine).keys() == {"GLOWPLUG_DIR", "GLOWPLUG_TERMINATION_LOG", "PYTHONPATH"}
@@ -82,7 +84,7 @@ def test_liveness_probe_stays_and_waits_until_the_pod_is_warm():
     assert engine["startupProbe"]["periodSeconds"] * engine["startupProbe"]["failureThreshold"] == 10000 + 900
 
 
-def test_probes_that_may_hold_a_key_stay_and_the_sidecar_gates_the_pod():
+def test_probes_that_may_hold_a_key_stay_and_the_sidecar_gets_the_readiness_probe():
     given = m.engine(startupProbe=KEYED, readinessProbe=KEYED, livenessProbe=KEYED)
     _, engine, agent = wired(given)
     assert engine["startupProbe"] == engine["readinessProbe"] == KEYED
@@ -124,7 +126,7 @@ def test_hook_that_sleeps_still_does_and_one_that_calls_a_url_is_left_with_a_war
 def test_observe_only_changes_no_probe_hook_or_grace_period():
     result = m.injected(m.deployment(m.engine(readinessProbe=m.HEALTH)), "--observe-only")
     pod = m.pod_of(result)
-    assert {key: value for key, value in pod["containers"][0].items() if key in GATES} == {
+    assert {key: value for key, value in pod["containers"][0].items() if key in PROBES_AND_HOOKS} == {
         "readinessProbe": m.HEALTH
     }
     assert "terminationGracePeriodSeconds" not in pod
@@ -241,11 +243,11 @@ def test_template_that_plainly_has_no_api_server_only_measures(script, observes)
     assert leader["spec"]["containers"][0]["readinessProbe"]["httpGet"] == READYZ
     assert not config_of(leader["metadata"]).observe_only
     assert config_of(worker["metadata"]).observe_only == observes
-    assert GATES.isdisjoint(worker["spec"]["containers"][0]) == observes
+    assert PROBES_AND_HOOKS.isdisjoint(worker["spec"]["containers"][0]) == observes
 
 
 @pytest.mark.parametrize(
-    ("given", "cure"),
+    ("given", "remedy"),
     [
         (m.leader_worker_set(m.template(), m.template(), startupPolicy="LeaderReady"), "LeaderCreated"),
         (
@@ -258,8 +260,8 @@ def test_template_that_plainly_has_no_api_server_only_measures(script, observes)
         ),
     ],
 )
-def test_workers_that_would_wait_for_a_warm_leader_are_refused(given, cure):
-    assert cure in m.refusal(given)
+def test_workers_that_would_wait_for_a_warm_leader_are_refused(given, remedy):
+    assert remedy in m.refusal(given)
     assert m.injected(given, "--observe-only") != given
 
 

@@ -215,7 +215,7 @@ def test_agent_is_not_root_in_a_pod_that_is():
         ({"warmup": {"requests": [{"path": "/a", "body": {"prompt": "x" * 200_000}}]}}, "requestsFrom"),
     ],
 )
-def test_spec_that_cannot_make_a_pod_is_refused_with_the_cure(spec, words):
+def test_spec_that_cannot_make_a_pod_is_refused_with_the_remedy(spec, words):
     with pytest.raises(InputError) as refusal:
         template(**spec)
     assert words in str(refusal.value)

@@ -59,14 +59,14 @@ async def test_edited_template_is_put_back_to_the_old_rendering(upgraded):
     assert upgraded.objects["Deployment"]["spec"]["template"] == before
 
 
-@pytest.mark.parametrize("note", ["", "[]", "{}", '{"metadata": 1}', "[" * 100_000])
-async def test_garbled_note_restarts_nothing(upgraded, note):
-    upgraded.objects["Deployment"]["metadata"]["annotations"][names.RENDERED_ANNOTATION] = note
+@pytest.mark.parametrize("annotation", ["", "[]", "{}", '{"metadata": 1}', "[" * 100_000])
+async def test_garbled_annotation_restarts_nothing(upgraded, annotation):
+    upgraded.objects["Deployment"]["metadata"]["annotations"][names.RENDERED_ANNOTATION] = annotation
     assert await upgraded.run(30) == ["Deployment"]
     assert upgraded.created == 0
 
 
-async def test_template_that_is_too_large_to_note_is_kept_all_the_same():
+async def test_template_that_is_too_large_to_record_is_kept_all_the_same():
     world = await World(args=["x" * 300_000]).settle()
     assert len(json.dumps(world.objects["Deployment"]["metadata"])) < 1000
     world.restart_operator("agent:2")
@@ -80,7 +80,7 @@ def test_hash_of_a_spec_is_the_same_in_every_release():
     assert hashes == ["765e379fed", "1fa78222d1"]
 
 
-def keeps_the_first_release(edit, *, was_applied):
+def keeps_template_with_no_hash(edit, *, was_applied):
     resource = types.parse(merged(RESOURCE, {"spec": edit}))
     kept = pinned_template.keep(
         deployment(resource, "agent:2"), resource.spec, FIRST, None, was_applied=was_applied
@@ -89,8 +89,8 @@ def keeps_the_first_release(edit, *, was_applied):
 
 
 @pytest.mark.parametrize(("edit", "was_applied"), [({}, True), ({"replicas": 9}, False)])
-def test_deployment_of_the_first_release_is_kept_even_if_it_was_scaled_meanwhile(edit, was_applied):
-    assert keeps_the_first_release(edit, was_applied=was_applied)
+def test_deployment_with_no_spec_hash_is_kept_even_if_it_was_scaled_meanwhile(edit, was_applied):
+    assert keeps_template_with_no_hash(edit, was_applied=was_applied)
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,8 @@ def test_deployment_of_the_first_release_is_kept_even_if_it_was_scaled_meanwhile
     ],
     ids=str,
 )
-def test_edit_that_the_first_release_never_saw_is_applied(edit):
-    assert not keeps_the_first_release(edit, was_applied=False)
+def test_edit_is_applied_to_a_deployment_with_no_spec_hash(edit):
+    assert not keeps_template_with_no_hash(edit, was_applied=False)
 
 
 @pytest.mark.parametrize("stored", [{}, {"limits": {"nvidia.com/gpu": "1", "cpu": "500m", "memory": "1Gi"}}])

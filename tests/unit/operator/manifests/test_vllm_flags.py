@@ -40,7 +40,7 @@ def test_port(args, port):
 
 
 @pytest.mark.parametrize(
-    ("item", "cure"),
+    ("item", "remedy"),
     [
         ("--config=/cfg/a.yaml", "two items"),
         ("--max-num-seqs 64", "`--max-num-seqs=VALUE`"),
@@ -50,10 +50,10 @@ def test_port(args, port):
         ("""--speculative-config='{"method": "ngram"}'""", "Remove the inner pair"),
     ],
 )
-def test_suspect_item_is_named_with_its_cure_and_without_its_value(item, cure):
+def test_suspect_item_is_named_with_its_remedy_and_without_its_value(item, remedy):
     [notice] = vllm_flags.suspects(["--enforce-eager", item])
     assert notice.message.startswith("spec.args[1]: ")
-    assert cure in notice.message
+    assert remedy in notice.message
     assert "hunter22" not in notice.message
 
 
