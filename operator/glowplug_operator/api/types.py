@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AwareDatetime, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from glowplug_agent.api.config import Lifecycle, Strict, WarmupOptions
-from glowplug_agent.api.errors import InputError, describe
+from glowplug_agent.api.errors import InputError
 from glowplug_agent.api.status import Model
 from glowplug_operator.api import names
 from glowplug_operator.api.quantity import amount
@@ -374,7 +374,7 @@ def _without_nulls(value: Any) -> Any:
 def parse(document: Mapping[str, Any]) -> Resource:
     """Validates a resource as strictly as the API server does. Raises `InputError`, naming the field."""
     if document.get("apiVersion") != names.API_VERSION:
-        raise InputError(f"apiVersion: should be {names.API_VERSION}.")
+        raise InputError.at("apiVersion", f"should be {names.API_VERSION}.")
     fields = _without_nulls({key: value for key, value in document.items() if key != "status"})
     try:
         text = json.dumps(fields, allow_nan=False)
@@ -385,4 +385,4 @@ def parse(document: Mapping[str, Any]) -> Resource:
     try:
         return Resource.model_validate_json(text, strict=True, by_name=False)
     except ValidationError as error:
-        raise InputError(describe(error)) from None
+        raise InputError.from_validation(error) from None
