@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 
 from glowplug_agent.api.status import Status as Report
 from glowplug_cli.status import views
-from glowplug_cli.status.kubeconfig import LoginError, log_in
 from glowplug_cli.status.model import Overview
 from glowplug_cli.status.reader import Reader, ReadError
 from glowplug_operator.api import names
 from glowplug_operator.api.types import Json
+from glowplug_operator.kube.credentials import LoginError, log_in
 
 NO_PROXY = (
     "You may not read the agents, so warm-ups and memory are missing. Ask for the right to `get` "

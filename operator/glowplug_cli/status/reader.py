@@ -11,10 +11,10 @@ from yarl import URL
 
 from glowplug_agent.api.names import PORT
 from glowplug_agent.api.status import Status as Report
-from glowplug_cli.status.kubeconfig import Login
 from glowplug_cli.terminal import printable
 from glowplug_operator.api.types import Json
 from glowplug_operator.controller.agent_scraper import MAX_BYTES
+from glowplug_operator.kube.credentials import Login
 
 LIST_SECONDS = 30
 AGENT_SECONDS = 8

@@ -1,10 +1,9 @@
-"""Credentials, and single requests to the API server."""
+"""The API server's client, for both the operator and `glowplug status`."""
 
 import asyncio
-import contextlib
 import json
+import logging
 import math
-import os
 import ssl
 import time
 from collections.abc import Callable
@@ -12,11 +11,12 @@ from typing import Any, Self
 from urllib.request import getproxies
 
 import aiohttp
-from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
-from kubernetes.aio.config import kube_config
 
 from glowplug_operator.api.types import Json
+from glowplug_operator.kube.credentials import LoginError, operator_settings
+
+log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
 MAX_IN_FLIGHT = 16
@@ -34,28 +34,13 @@ class ClusterError(Exception):
         self.code = code
 
 
-def current_context(merged: kube_config.KubeConfigMerger) -> str | None:
-    """Of several files kubectl takes the first current context, and this library the last."""
-    return next(filter(None, (file.get("current-context") for file in merged.config_files.values())), None)
-
-
 async def load_credentials() -> Configuration:
-    """Reads KUBECONFIG if it is set, then a pod's service account, then ~/.kube/config."""
-    settings = Configuration()
+    """Loads the operator's credentials. A failure suggests a remedy that needs none of kubectl's flags."""
     try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
-            config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
-        else:
-            path = os.environ.get("KUBECONFIG") or "~/.kube/config"
-            context = current_context(kube_config.KubeConfigMerger(path))  # type: ignore[no-untyped-call]
-            await config.load_kube_config(path, context, settings, persist_config=False)  # type: ignore[no-untyped-call]
-    # The loader lets the YAML parser's errors through, and their text may quote a token.
-    except Exception as error:
-        why = str(error) if isinstance(error, config.ConfigException) else type(error).__name__
-        raise ClusterError(
-            0, f"No usable credentials ({why.rstrip('.')}). Set KUBECONFIG, or run in a pod."
-        ) from None
-    return settings
+        return await operator_settings()
+    except LoginError as error:
+        message = f"No usable credentials. {error.problem}. Set KUBECONFIG, or run in a pod."
+        raise ClusterError(0, message) from None
 
 
 def _retry_after(code: int, header: str, data: bytes) -> int | None:
@@ -113,9 +98,12 @@ class Connection:
         async with self._login:
             if time.monotonic() - self._logged_in_at < LOGIN_GAP_SECONDS:
                 return
-            # The file may be half written. The refusal is the error to report.
-            with contextlib.suppress(ClusterError):
-                fresh = await load_credentials()
+            try:
+                fresh = await operator_settings()
+            except LoginError as error:
+                # The file may be half written, so the old token stays.
+                log.warning("The credentials cannot be reloaded. %s.", error.problem)
+            else:
                 # After `kubectl config use-context`, the token is another cluster's.
                 if fresh.host == self.settings.host:
                     self.settings.api_key.update(fresh.api_key)

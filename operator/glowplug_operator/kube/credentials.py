@@ -1,0 +1,118 @@
+"""Loads the API server's address and credentials from a kubeconfig or a pod's service account."""
+
+import contextlib
+import logging
+import os
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kubernetes.aio.client import Configuration
+from kubernetes.aio.client.rest import RESTClientObject
+from kubernetes.aio.config import ConfigException, incluster_config, kube_config
+
+_POD_NAMESPACE = Path(incluster_config.SERVICE_TOKEN_FILENAME).with_name("namespace")
+
+
+class LoginError(Exception):
+    """There are no usable credentials. The message is one line, and never holds a token."""
+
+    def __init__(self, problem: str = "", remedy: str = "") -> None:
+        super().__init__(f"{problem}. {remedy}." if remedy else problem)
+        self.problem = problem
+
+
+@dataclass(frozen=True)
+class Login:
+    """The cluster, default namespace and credentials of one kubeconfig context."""
+
+    context: str
+    namespace: str
+    host: str
+    tls: ssl.SSLContext
+    authorization: str | None = field(repr=False)
+    server_name: str | None = None
+    proxy: str | None = field(default=None, repr=False)
+
+
+def current_context(merged: kube_config.KubeConfigMerger) -> str | None:
+    """Returns the first file's current context, as kubectl does. The library would take the last file's."""
+    return next(filter(None, (file.get("current-context") for file in merged.config_files.values())), None)
+
+
+def _paths(file: str | None = None) -> str:
+    return file or os.environ.get("KUBECONFIG") or "~/.kube/config"
+
+
+def _any_exists(paths: str) -> bool:
+    return any(path and Path(path).expanduser().exists() for path in paths.split(os.pathsep))
+
+
+@contextlib.contextmanager
+def _loading(paths: str | None) -> Iterator[Configuration]:
+    """Yields settings to fill from `paths` (None: the service account). Any failure becomes a LoginError."""
+    settings = Configuration()
+    # Accept CA certificates without key identifiers, as kubectl does. Python 3.13 refuses them by default.
+    settings.disable_strict_ssl_verification = True
+    try:
+        yield settings
+    except LoginError:
+        raise
+    except Exception as error:
+        # Tokens may be quoted by a YAML error, and by the library's own errors after " in ".
+        why = str(error) if isinstance(error, ConfigException | OSError) else type(error).__name__
+        source, why = paths or "The pod's service account", why.partition(" in ")[0].rstrip(".")
+        raise LoginError(f"{source} cannot be used ({why})", "Try it with `kubectl get pods`") from None
+
+
+async def _load_kubeconfig(settings: Configuration, paths: str, context: str | None) -> tuple[str, str]:
+    """Fills `settings`, and returns the context's name and namespace."""
+    if not _any_exists(paths):
+        raise LoginError(f"There is no kubeconfig at {paths}", "Set KUBECONFIG, or give --kubeconfig")
+    merged = kube_config.KubeConfigMerger(paths)  # type: ignore[no-untyped-call]
+    context = context or current_context(merged)
+    known = sorted({each["name"] for each in merged.config["contexts"].value})
+    if context not in known:
+        what = f"no context {context}" if context else "no current context"
+        remedy = f"Give --context one of: {', '.join(known[:12])}" if known else "Log in to a cluster first"
+        raise LoginError(f"The kubeconfig has {what}", remedy)
+    # With no base path, a relative path starts at the kubeconfig's own directory, as in kubectl.
+    loader = kube_config.KubeConfigLoader(merged.config, context, config_base_path=None)  # type: ignore[no-untyped-call]
+    # The library only logs a credential plugin's failure, with output that may hold a token, and goes on.
+    # This filter collects its records and, since it returns None, keeps them out of the log.
+    records: list[logging.LogRecord] = []
+    kube_config.logger.addFilter(records.append)  # type: ignore[arg-type]
+    try:
+        await loader.load_and_set(settings)  # type: ignore[no-untyped-call]
+    finally:
+        kube_config.logger.removeFilter(records.append)  # type: ignore[arg-type]
+    if any(record.levelno >= logging.ERROR for record in records):
+        raise LoginError(f"The credential plugin of context {context} failed", "`kubectl get pods` shows why")
+    return str(context), loader.current_context["context"].get("namespace") or "default"
+
+
+async def operator_settings() -> Configuration:
+    """Loads in the operator's order: KUBECONFIG if set, a pod's service account, then ~/.kube/config."""
+    in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+    with _loading(None if in_cluster else _paths()) as settings:
+        if in_cluster:
+            incluster_config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
+        else:
+            await _load_kubeconfig(settings, _paths(), None)
+    return settings
+
+
+async def log_in(file: str | None, context: str | None) -> Login:
+    """Loads in kubectl's order: `file`, KUBECONFIG, ~/.kube/config, then a pod's service account."""
+    paths = _paths(file)
+    in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not (file or context or _any_exists(paths))
+    with _loading(None if in_cluster else paths) as settings:
+        if in_cluster:
+            incluster_config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
+            context, namespace = "in-cluster", _POD_NAMESPACE.read_text().strip()
+        else:
+            context, namespace = await _load_kubeconfig(settings, paths, context)
+        tls = RESTClientObject(settings).ssl_context
+    token = await settings.get_api_key_with_prefix("BearerToken", "authorization")
+    return Login(context, namespace, settings.host, tls, token, settings.tls_server_name, settings.proxy)
