@@ -1,6 +1,7 @@
 """Reads lists from the API server, and the agents through its pod proxy. It only ever sends GET."""
 
 import asyncio
+import dataclasses
 import json
 import urllib.request
 from collections.abc import Callable
@@ -14,12 +15,13 @@ from glowplug_agent.api.status import Status as Report
 from glowplug_cli.terminal import printable
 from glowplug_operator.api.types import Json
 from glowplug_operator.controller.agent_scraper import MAX_BYTES
+from glowplug_operator.kube.client import Connection, TooLargeError, pages
+from glowplug_operator.kube.cluster import PAGE_SIZE
 from glowplug_operator.kube.credentials import Login
 
 LIST_SECONDS = 30
 AGENT_SECONDS = 8
 MAX_IN_FLIGHT = 16
-PAGE_SIZE = 200
 MAX_PAGE_BYTES = 256 << 20
 
 
@@ -71,30 +73,20 @@ class Reader:
     def __init__(self, login: Login) -> None:
         self._login, self._slots = login, asyncio.Semaphore(MAX_IN_FLIGHT)
         self._silent_in_a_row = 0
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=login.tls),
-            headers={"Authorization": login.authorization} if login.authorization else None,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=_proxy(login),
-        )
+        self._connection = Connection.for_login(dataclasses.replace(login, proxy=_proxy(login)))
 
     async def aclose(self) -> None:
-        await self._session.close()
+        await self._connection.close()
 
-    async def _get(self, path: str, query: Json, seconds: float, most: int) -> tuple[int, bytes]:
-        url, name = self._login.host + path, self._login.server_name
-        async with (
-            asyncio.timeout(seconds),
-            self._session.get(url, params=query, allow_redirects=False, server_hostname=name) as response,
-        ):
-            body = bytearray()
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > most:
-                    raise ReadError(f"The answer is larger than {most >> 20} MiB.")
-            return response.status, bytes(body)
+    async def _get(self, path: str, query: Json, seconds: float, limit: int) -> tuple[int, bytes]:
+        try:
+            async with asyncio.timeout(seconds):
+                response, body = await self._connection.request("GET", path, query, limit=limit)
+        except TooLargeError:
+            raise ReadError(f"The answer is larger than {limit >> 20} MiB.") from None
+        return response.status, body
 
-    async def _page(self, path: str, query: Json) -> Json:
+    async def _page(self, path: str, **query: Any) -> Json:
         where = f"The API server of context {self._login.context}"
         try:
             code, body = await self._get(path, query, LIST_SECONDS, MAX_PAGE_BYTES)
@@ -116,14 +108,8 @@ class Reader:
 
     async def items(self, root: str, plural: str, namespace: str | None, **selectors: str) -> list[Json]:
         path = f"{root}/namespaces/{namespace}/{plural}" if namespace else f"{root}/{plural}"
-        query: Json = {"limit": PAGE_SIZE, **selectors}
-        found: list[Json] = []
-        while True:
-            page = await self._page(path, query)
-            found += page["items"] or []
-            if not (token := page.get("metadata", {}).get("continue")):
-                return found
-            query["continue"] = token
+        listed = pages(self._page, path, **{"limit": PAGE_SIZE, **selectors})
+        return [item async for page in listed for item in page["items"] or []]
 
     async def _ask_agent(self, path: str) -> tuple[int, bytes]:
         async with self._slots:

@@ -11,6 +11,7 @@ from yarl import URL
 
 from glowplug_agent.api.names import PORT
 from glowplug_agent.api.status import Status as Report
+from glowplug_operator.kube.client import read_body
 from glowplug_operator.policy.facts import Pod
 from glowplug_operator.telemetry import metrics
 
@@ -110,9 +111,4 @@ class Scraper:
         async with self._session.get(url, allow_redirects=False) as response:
             if response.status != 200:
                 raise ValueError(f"status {response.status}")
-            body = bytearray()
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > MAX_BYTES:
-                    raise ValueError(f"more than {MAX_BYTES} bytes")
-            return bytes(body)
+            return await read_body(response, MAX_BYTES)

@@ -1,12 +1,13 @@
 """The API server's client, for both the operator and `glowplug status`."""
 
 import asyncio
+import functools
 import json
 import logging
 import math
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 from urllib.request import getproxies
 
@@ -14,7 +15,7 @@ import aiohttp
 from kubernetes.aio.client import ApiClient, Configuration
 
 from glowplug_operator.api.types import Json
-from glowplug_operator.kube.credentials import LoginError, operator_settings
+from glowplug_operator.kube.credentials import Login, LoginError, operator_settings
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,29 @@ class ClusterError(Exception):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+class TooLargeError(ValueError):
+    """A response's body is over the limit."""
+
+
+async def read_body(response: aiohttp.ClientResponse, limit: float = math.inf) -> bytes:
+    """Reads a response's body, and stops as soon as it is over `limit` bytes."""
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > limit:
+            raise TooLargeError(f"more than {limit} bytes")
+    return bytes(body)
+
+
+async def pages(get_page: Callable[..., Awaitable[Json]], path: str, **query: Any) -> AsyncIterator[Json]:
+    """Yields each page of a list, which it fetches with `get_page(path, **query)`."""
+    while True:
+        yield (page := await get_page(path, **query))
+        if not (token := page.get("metadata", {}).get("continue")):
+            return
+        query["continue"] = token
 
 
 async def load_credentials() -> Configuration:
@@ -63,18 +87,27 @@ def _decode(what: str, code: int, data: bytes) -> Json:
 
 
 class Connection:
-    """Uses the client's transport with plain dicts: its typed models would cost 30 MiB and time."""
+    """Sends requests to one API server, as plain dicts: the library's typed models cost 30 MiB and time."""
 
-    def __init__(self, settings: Configuration) -> None:
+    def __init__(self, settings: Configuration, **session_options: Any) -> None:
         self.settings = settings
         self.may_write: Callable[[], bool] = lambda: True
-        # When a request last ended, well or badly.
+        # When a request last ended, in success or failure.
         self.active_at = -math.inf
-        # Looking for a proxy takes each request to a thread and back, twice, and reads ~/.netrc.
-        settings.client_session_kwargs = {"trust_env": bool(getproxies().keys() & {"http", "https"})}
+        # `trust_env` takes each request to a thread and back, twice, so it is on only if a proxy is set.
+        self._options = {"trust_env": bool(getproxies().keys() & {"http", "https"})} | session_options
         self._client = ApiClient(settings)
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
         self._login, self._logged_in_at = asyncio.Lock(), -math.inf
+
+    @classmethod
+    def for_login(cls, login: Login) -> Self:
+        """Connects with exactly the login's token and proxy. It keeps no cookies, which a pod could set."""
+        token = {"BearerToken": login.authorization} if login.authorization else {}
+        settings = Configuration(login.host, token, proxy=login.proxy, tls_server_name=login.server_name)
+        connection = cls(settings, trust_env=False, cookie_jar=aiohttp.DummyCookieJar())
+        connection._client.rest_client.ssl_context = login.tls
+        return connection
 
     @classmethod
     async def open(cls) -> Self:
@@ -83,8 +116,14 @@ class Connection:
         except OSError as error:
             raise ClusterError(0, f"The kubeconfig's certificates cannot be read: {error}.") from None
 
+    @functools.cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """The HTTP session. The library only builds the requests, since its own always follows redirects."""
+        connector = aiohttp.TCPConnector(ssl=self.tls)
+        return aiohttp.ClientSession(connector=connector, read_bufsize=1 << 21, **self._options)
+
     async def close(self) -> None:
-        await self._client.close()  # type: ignore[no-untyped-call]
+        await self._session.close()
 
     @property
     def tls(self) -> ssl.SSLContext:
@@ -110,10 +149,19 @@ class Connection:
                     self.settings.refresh_api_key_hook = fresh.refresh_api_key_hook
             self._logged_in_at = time.monotonic()
 
-    async def _send(
-        self, method: str, path: str, body: Json | bytes | None, media: str, query: Json, *, guarded: bool
-    ) -> tuple[int, str, bytes]:
-        request = await self._client.param_serialize(
+    async def request(
+        self,
+        method: str,
+        path: str,
+        query: Json,
+        body: Json | bytes | None = None,
+        media: str = "application/json",
+        *,
+        limit: float = math.inf,
+        allow_redirects: bool = False,
+    ) -> tuple[aiohttp.ClientResponse, bytes]:
+        """Sends one request, and reads at most `limit` bytes. Time-outs and errors are the caller's job."""
+        _, url, headers, content, _ = await self._client.param_serialize(
             method,
             path,
             query_params=list(query.items()),
@@ -121,11 +169,24 @@ class Connection:
             body=body,
             auth_settings=["BearerToken"],
         )
-        if guarded and not self.may_write():
-            raise ClusterError(0, "This replica no longer holds the Lease.")
+        async with self._session.request(
+            method,
+            url,
+            headers=headers,
+            data=content if isinstance(content, bytes | None) else json.dumps(content),
+            allow_redirects=allow_redirects,
+            proxy=self.settings.proxy,
+            proxy_headers=self.settings.proxy_headers,
+            server_hostname=self.settings.tls_server_name or None,
+        ) as response:
+            return response, await read_body(response, limit)
+
+    async def _send(
+        self, method: str, path: str, body: Json | bytes | None, media: str, query: Json
+    ) -> tuple[int, str, bytes]:
         try:
-            response = await self._client.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
-            data = await response.read()  # type: ignore[no-untyped-call]
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                response, data = await self.request(method, path, query, body, media, allow_redirects=True)
         except (aiohttp.ClientError, TimeoutError) as error:
             why = str(error) or "timed out"
             raise ClusterError(0, f"The API server at {self.settings.host} does not answer: {why}") from None
@@ -145,9 +206,9 @@ class Connection:
         async with self._slots:
             for attempt in range(1, ATTEMPTS + 1):
                 try:
-                    code, after, data = await self._send(
-                        method, path, body, media, query, guarded=method != "GET"
-                    )
+                    if method != "GET" and not self.may_write():
+                        raise ClusterError(0, "This replica no longer holds the Lease.")
+                    code, after, data = await self._send(method, path, body, media, query)
                 finally:
                     self.active_at = time.monotonic()
                 pause = 0 if code == 401 and attempt == 1 else _retry_after(code, after, data)
@@ -158,5 +219,5 @@ class Connection:
 
     async def call_at_once(self, method: str, path: str, body: Json | None = None) -> Json:
         """For the election, which waits behind no other request, and writes without being the leader."""
-        code, _, data = await self._send(method, path, body, "application/json", {}, guarded=False)
+        code, _, data = await self._send(method, path, body, "application/json", {})
         return _decode(f"{method} {path}", code, data)

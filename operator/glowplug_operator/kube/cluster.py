@@ -1,5 +1,6 @@
 """What the operator reads and writes through the Kubernetes API."""
 
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from glowplug_operator.api.conditions import Event, bounded, timestamp
 from glowplug_operator.api.types import Json
 from glowplug_operator.kube.cache import INJECTED, Cache, Owner, key_of
 from glowplug_operator.kube.client import ClusterError as ClusterError
-from glowplug_operator.kube.client import Connection
+from glowplug_operator.kube.client import Connection, pages
 
 PAGE_SIZE = 200
 # What JSON leaves as it is, and YAML refuses or takes for a line break.
@@ -55,16 +56,12 @@ class Cluster:
     async def refresh(self, kind: str, namespace: str | None, tell: Callable[[Owner], object]) -> None:
         """Brings the cache up to date with a list, and tells each resource to which that is news."""
         unseen = self._cache.entries(kind, namespace)
-        query: Json = {"limit": PAGE_SIZE, "labelSelector": WATCHED[kind]}
-        while True:
-            page = await self._call("GET", path_of(kind, namespace), **query)
+        get_page, path = functools.partial(self._call, "GET"), path_of(kind, namespace)
+        async for page in pages(get_page, path, limit=PAGE_SIZE, labelSelector=WATCHED[kind]):
             for item in page["items"] or []:
                 raw = {"apiVersion": page["apiVersion"], "kind": page["kind"].removesuffix("List")} | item
                 for owner in self._cache.put(kind, raw, over=unseen.pop(key_of(kind, raw), None)):
                     tell(owner)
-            if not page["metadata"].get("continue"):
-                break
-            query["continue"] = page["metadata"]["continue"]
         for key, entry in unseen.items():
             for owner in self._cache.drop(key, entry):
                 tell(owner)
@@ -112,7 +109,6 @@ class Cluster:
         await self._call("POST", path_of("Pod", namespace, name, "eviction"), body)
 
     async def apply(self, manifest: Json) -> Json:
-        # With a parameter in the type, the client sends the bytes as they are.
         kind, media = manifest["kind"], "application/apply-patch+yaml; charset=utf-8"
         path = path_of(*key_of(kind, manifest))
         live = await self._call(
