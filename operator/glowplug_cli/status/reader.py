@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 import urllib.request
-from collections.abc import Callable
 from typing import Any
 
 import aiohttp
@@ -14,7 +13,7 @@ from glowplug_agent.api.names import PORT
 from glowplug_agent.api.status import Status as Report
 from glowplug_cli.terminal import printable
 from glowplug_operator.api.types import Json
-from glowplug_operator.controller.agent_scraper import MAX_BYTES
+from glowplug_operator.controller.agent_scraper import MAX_BYTES, WrongPodError, parse_status
 from glowplug_operator.kube.client import Connection, TooLargeError, pages
 from glowplug_operator.kube.cluster import PAGE_SIZE
 from glowplug_operator.kube.credentials import Login
@@ -42,25 +41,15 @@ def _clean(value: Any) -> Any:
     return printable(value) if isinstance(value, str) else value
 
 
-def _bounded(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        if not abs(number := kind(text)) < 1 << 63:
-            raise ValueError("out of range")
-        return number
-
-    return parse
-
-
-def parse_report(body: bytes) -> Report:
+def parse_report(body: bytes, uid: str | None = None) -> Report:
+    """Parses `/status` for display. A report that names no pod is accepted for any `uid`."""
     try:
-        real = _bounded(float)
-        document = json.loads(body, parse_int=_bounded(int), parse_float=real, parse_constant=real)
-        report = Report.model_validate(_clean(document))
-        if report.version == 1:
-            return report
+        return parse_status(body, () if uid is None else (uid, None), _clean)
+    except WrongPodError:
+        raise ReadError("Another pod's agent answered. Try again.") from None
     except (ValueError, RecursionError):
-        pass
-    raise ReadError("Its agent's answer cannot be read. If the agent is newer, upgrade this command.")
+        remedy = "If the agent is newer, upgrade this command"
+        raise ReadError(f"Its agent's answer cannot be read. {remedy}.") from None
 
 
 def _proxy(login: Login) -> str | None:
@@ -132,8 +121,4 @@ class Reader:
         if code != 200:
             cure = f"If it is running, let the API server reach port {PORT} of the pod"
             raise ReadError(f"Its agent does not answer{f' ({code})' if code else ''}. {cure}.", code)
-        report = parse_report(body)
-        # An address passes to another pod as soon as this one is gone.
-        if report.pod_uid not in (None, uid):
-            raise ReadError("Another pod's agent answered. Try again.")
-        return report
+        return parse_report(body, uid)

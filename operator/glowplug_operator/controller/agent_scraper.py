@@ -1,9 +1,12 @@
 """Reads the agents' `/status`. A pod runs its user's code, so nothing that it sends is trusted."""
 
 import asyncio
+import json
 import logging
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from pydantic import ValidationError
@@ -25,6 +28,40 @@ MAX_BYTES = 1 << 20
 MAX_IN_FLIGHT = 128
 # Longer than the longest interval between reads.
 FORGET_SECONDS = 400
+
+
+class WrongPodError(ValueError):
+    """Another pod's agent answered. A pod's IP address is reused as soon as the pod is gone."""
+
+
+def _in_range(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not abs(number := kind(text)) < 1 << 63:
+            raise ValueError("a number is out of range")
+        return number
+
+    return parse
+
+
+def parse_status(
+    body: bytes, pod_uids: Collection[str | None] = (), sanitize: Callable[[Any], Any] | None = None
+) -> Report:
+    """Validates a `/status` document, which must name one of `pod_uids` if any are given.
+
+    `sanitize` is for display: it gets the decoded JSON, and a number out of range is refused.
+    The operator lets such a number through, so that the drift policy can report it as `BadData`.
+    """
+    if sanitize:
+        real = _in_range(float)
+        document = json.loads(body, parse_int=_in_range(int), parse_float=real, parse_constant=real)
+        report = Report.model_validate(sanitize(document))
+    else:
+        report = Report.model_validate_json(body)
+    if report.version != 1:
+        raise ValueError("another version")
+    if pod_uids and report.pod_uid not in pod_uids:
+        raise WrongPodError("another pod's status")
+    return report
 
 
 @dataclass
@@ -91,11 +128,7 @@ class Scraper:
         try:
             async with self._stuck_slots if agent.is_stuck else self._slots, asyncio.timeout(self._timeout):
                 body = await self._fetch(ip)
-            found = Report.model_validate_json(body)
-            # An address passes to another pod as soon as this one is gone.
-            if found.version != 1 or found.pod_uid != pod.uid:
-                raise ValueError("another pod's status, or another version")
-            report, result = found, "ok"
+            report, result = parse_status(body, [pod.uid]), "ok"
         except (aiohttp.ClientError, TimeoutError) as error:
             result, is_stuck = "unreachable", isinstance(error, TimeoutError)
             log.debug("Pod %s sent no status: %s", pod.name, type(error).__name__)

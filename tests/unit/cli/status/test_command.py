@@ -198,6 +198,16 @@ def test_one_bad_agent_does_not_spoil_the_rest(api, answer):
     assert not any("elsewhere" in path for _, path in api.requests)
 
 
+def test_an_agent_that_names_no_pod_is_shown(api):
+    api.agents["llama-a"] = report(pod_uid=None)
+    assert pods()["llama-a"]["phase"] == "Warm"
+
+
+def test_the_environments_proxy_is_not_used_for_a_local_api_server(api):
+    proxy = f"http://127.0.0.1:{free_port()}"
+    assert status(HTTPS_PROXY=proxy, https_proxy=proxy, NO_PROXY=None, no_proxy=None).exit_code == 0
+
+
 def test_behind_a_firewall_not_every_agent_is_waited_for(api, monkeypatch):
     monkeypatch.setattr(reader, "AGENT_SECONDS", 0.1)
     monkeypatch.setattr(reader, "MAX_IN_FLIGHT", 2)

@@ -9,6 +9,8 @@ from glowplug_operator.telemetry import metrics
 from tests.unit.operator.fleet import pod, report
 
 GOOD = report(pod_uid="a")
+# The drift policy judges the figures, so the scraper must pass them on.
+OUT_OF_RANGE = report(pod_uid="a", hangs=1 << 70)
 
 
 async def scrape(handler, patience=60):
@@ -31,13 +33,26 @@ async def scrape(handler, patience=60):
         ({"text": GOOD.model_dump_json()}, GOOD),
         ({"text": GOOD.model_dump_json()[:-1] + ', "newField": 1}'}, GOOD),
         ({"text": report(pod_uid="another").model_dump_json()}, None),
+        ({"text": report(pod_uid=None).model_dump_json()}, None),
+        ({"text": OUT_OF_RANGE.model_dump_json()}, OUT_OF_RANGE),
         ({"text": report(pod_uid="a", version=2).model_dump_json()}, None),
         ({"text": GOOD.model_dump_json() + " " * MAX_BYTES}, None),
         ({"text": GOOD.model_dump_json(), "status": 500}, None),
         ({"status": 302, "headers": {"Location": "/elsewhere"}}, None),
         ({"body": b"\xff<html>"}, None),
     ],
-    ids=["good", "newer agent", "another pod", "another version", "huge", "error", "redirect", "malformed"],
+    ids=[
+        "good",
+        "newer agent",
+        "another pod",
+        "no pod",
+        "out of range",
+        "another version",
+        "huge",
+        "error",
+        "redirect",
+        "malformed",
+    ],
 )
 async def test_only_the_pods_own_well_formed_status_is_believed(answer, wanted):
     async def handler(_):
