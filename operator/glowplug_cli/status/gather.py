@@ -31,7 +31,7 @@ async def _resources(reader: Reader, namespace: str | None, notes: list[str]) ->
 
 
 async def _pods(reader: Reader, namespace: str | None) -> list[Json]:
-    # A selector cannot ask for one label or the other.
+    # A label selector has no OR, so each label needs its own list.
     found = {
         pod["metadata"]["uid"]: pod
         for label in (names.NAME_LABEL, names.WORKLOAD_LABEL)

@@ -25,7 +25,7 @@ MAX_PAGE_BYTES = 256 << 20
 
 
 class ReadError(Exception):
-    """`code` is the HTTP status, or 0 if there was none. The message is one line, with the cure."""
+    """A read failed. `code` is the HTTP status, or 0. The message is one line, with the remedy."""
 
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
@@ -33,7 +33,7 @@ class ReadError(Exception):
 
 
 def _clean(value: Any) -> Any:
-    """A pod runs its user's code. From here on, no text can steer a terminal."""
+    """Strips terminal control characters from every string, since a pod runs its user's code."""
     if isinstance(value, dict):
         return {printable(key): _clean(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -53,15 +53,18 @@ def parse_report(body: bytes, uid: str | None = None) -> Report:
 
 
 def _proxy(login: Login) -> str | None:
+    """Picks the proxy as kubectl does: the kubeconfig's, or else the environment's unless on loopback."""
     url = URL(login.host)
     is_local = url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or "")
     return login.proxy or (None if is_local else urllib.request.getproxies().get(url.scheme))
 
 
 class Reader:
+    """Reads through a Connection, and words each failure for the command's user."""
+
     def __init__(self, login: Login) -> None:
         self._login, self._slots = login, asyncio.Semaphore(MAX_IN_FLIGHT)
-        self._silent_in_a_row = 0
+        self._failures_in_a_row = 0
         self._connection = Connection.for_login(dataclasses.replace(login, proxy=_proxy(login)))
 
     async def aclose(self) -> None:
@@ -92,33 +95,33 @@ class Reader:
             why = str(page["message"]).rstrip(".")
         except (ValueError, LookupError, TypeError):
             why = f"{where} answered {code}, with no list"
-        cure = "Give -n a namespace that you may read" if code == 403 else "Try `kubectl cluster-info`"
-        raise ReadError(f"{why}. {cure}.", code)
+        remedy = "Give -n a namespace that you may read" if code == 403 else "Try `kubectl cluster-info`"
+        raise ReadError(f"{why}. {remedy}.", code)
 
     async def items(self, root: str, plural: str, namespace: str | None, **selectors: str) -> list[Json]:
         path = f"{root}/namespaces/{namespace}/{plural}" if namespace else f"{root}/{plural}"
         listed = pages(self._page, path, **{"limit": PAGE_SIZE, **selectors})
         return [item async for page in listed for item in page["items"] or []]
 
-    async def _ask_agent(self, path: str) -> tuple[int, bytes]:
+    async def _get_status(self, path: str) -> tuple[int, bytes]:
         async with self._slots:
-            # Behind a firewall every read would wait out its time, which in a large cluster is minutes.
-            if self._silent_in_a_row >= MAX_IN_FLIGHT:
+            # Behind a firewall every read would time out, which in a large cluster adds up to minutes.
+            if self._failures_in_a_row >= MAX_IN_FLIGHT:
                 raise ReadError(f"Its agent was not asked, since {MAX_IN_FLIGHT} in a row did not answer.")
             try:
                 # An older agent ignores the query, and has no history.
                 answer = await self._get(path, {"history": "1"}, AGENT_SECONDS, MAX_BYTES)
             except (aiohttp.ClientError, TimeoutError):
-                self._silent_in_a_row += 1
+                self._failures_in_a_row += 1
                 return 0, b""
-        self._silent_in_a_row = 0
+        self._failures_in_a_row = 0
         return answer
 
     async def agent(self, namespace: str, name: str, uid: str) -> Report:
-        code, body = await self._ask_agent(f"/api/v1/namespaces/{namespace}/pods/{name}:{PORT}/proxy/status")
+        code, body = await self._get_status(f"/api/v1/namespaces/{namespace}/pods/{name}:{PORT}/proxy/status")
         if code == 403:
             raise ReadError("You may not read its agent.", code)
         if code != 200:
-            cure = f"If it is running, let the API server reach port {PORT} of the pod"
-            raise ReadError(f"Its agent does not answer{f' ({code})' if code else ''}. {cure}.", code)
+            remedy = f"If it is running, let the API server reach port {PORT} of the pod"
+            raise ReadError(f"Its agent does not answer{f' ({code})' if code else ''}. {remedy}.", code)
         return parse_report(body, uid)

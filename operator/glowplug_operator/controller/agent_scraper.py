@@ -21,12 +21,12 @@ from glowplug_operator.telemetry import metrics
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 3
-# How long a turn waits for an agent that has been read before. The read itself goes on.
+# How long a reconcile waits for an agent that has been read before. The read itself goes on.
 PATIENCE_SECONDS = 0.5
 MAX_BYTES = 1 << 20
-# For the agents that answer, and as many again for those that timed out.
+# Reads at a time. Agents whose last read timed out have a separate pool of the same size.
 MAX_IN_FLIGHT = 128
-# Longer than the longest interval between reads.
+# An agent's state is dropped after this long unread. It exceeds the longest scrape interval.
 FORGET_SECONDS = 400
 
 
@@ -66,22 +66,29 @@ def parse_status(
 
 @dataclass
 class _Agent:
+    """The scrape state of one pod's agent."""
+
     reading: asyncio.Task[None] | None = None
-    asked_at: float = 0.0
+    requested_at: float = 0.0
     is_new: bool = True
-    is_stuck: bool = False
+    timed_out: bool = False
     report: Report | None = None
 
 
 class Scraper:
+    """Reads agents in the background, so that a slow pod does not hold up a reconcile."""
+
     def __init__(
         self, port: int = PORT, timeout: float = TIMEOUT_SECONDS, patience: float = PATIENCE_SECONDS
     ) -> None:
         self._port, self._timeout, self._patience = port, timeout, patience
         self._agents: dict[str, _Agent] = {}
-        self._tidied_at = time.monotonic()
-        # Not the connector's limit, since the wait for that counts against a request's time-out.
-        self._slots, self._stuck_slots = asyncio.Semaphore(MAX_IN_FLIGHT), asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._pruned_at = time.monotonic()
+        # Semaphores, since waiting for the connector's own limit would count against a request's time-out.
+        self._slots, self._timed_out_slots = (
+            asyncio.Semaphore(MAX_IN_FLIGHT),
+            asyncio.Semaphore(MAX_IN_FLIGHT),
+        )
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -97,46 +104,49 @@ class Scraper:
         await self._session.close()
 
     async def read(self, pod: Pod) -> Report | None:
-        """Starts a read, and returns the outcome of the latest to end. A stuck pod is not waited for."""
+        """Starts a read, and returns the latest result. It does not wait if the last read timed out."""
         if pod.ip is None:
             return None
         agent = self._agent(pod.uid)
         if agent.reading is None or agent.reading.done():
             agent.reading = asyncio.create_task(self._update(agent, pod, pod.ip))
-            if not agent.is_stuck:
-                # A new leader has no earlier answer to go by, and must not take slow for silent.
+            if not agent.timed_out:
+                # A first read has no earlier result to fall back on, so a slow agent would look dead.
                 await asyncio.wait([agent.reading], timeout=None if agent.is_new else self._patience)
         report = agent.report
-        # A repair counts on the pods that serve, so none of them may seem to have answered twice.
+        # A Ready pod's report is returned only once: repairs rely on it as proof that the pod still serves.
         if pod.ready:
             agent.report = None
         return report
 
     def _agent(self, uid: str) -> _Agent:
         now = time.monotonic()
-        if now - self._tidied_at > FORGET_SECONDS:
+        if now - self._pruned_at > FORGET_SECONDS:
             self._agents = {
-                key: agent for key, agent in self._agents.items() if now - agent.asked_at < FORGET_SECONDS
+                key: agent for key, agent in self._agents.items() if now - agent.requested_at < FORGET_SECONDS
             }
-            self._tidied_at = now
+            self._pruned_at = now
         agent = self._agents.setdefault(uid, _Agent())
-        agent.asked_at = now
+        agent.requested_at = now
         return agent
 
     async def _update(self, agent: _Agent, pod: Pod, ip: str) -> None:
-        report, result, is_stuck = None, "malformed", False
+        report, result, timed_out = None, "malformed", False
         try:
-            async with self._stuck_slots if agent.is_stuck else self._slots, asyncio.timeout(self._timeout):
+            async with (
+                self._timed_out_slots if agent.timed_out else self._slots,
+                asyncio.timeout(self._timeout),
+            ):
                 body = await self._fetch(ip)
             report, result = parse_status(body, [pod.uid]), "ok"
         except (aiohttp.ClientError, TimeoutError) as error:
-            result, is_stuck = "unreachable", isinstance(error, TimeoutError)
+            result, timed_out = "unreachable", isinstance(error, TimeoutError)
             log.debug("Pod %s sent no status: %s", pod.name, type(error).__name__)
         except ValueError as error:
             why = "it does not fit the schema" if isinstance(error, ValidationError) else error
             log.debug("Pod %s sent a malformed status: %s", pod.name, why)
         finally:
-            agent.report, agent.is_stuck, agent.is_new = report, is_stuck, False
+            agent.report, agent.timed_out, agent.is_new = report, timed_out, False
         metrics.SCRAPES.labels(result).inc()
 
     async def _fetch(self, ip: str) -> bytes:

@@ -15,7 +15,7 @@ _PODS = ("Pod", INJECTED)
 
 
 class Owner(NamedTuple):
-    """A VLLMDeployment, or the workload that the label of injected pods names."""
+    """What is reconciled when an object changes: a VLLMDeployment, or a workload of injected pods."""
 
     namespace: str
     name: str
@@ -24,11 +24,13 @@ class Owner(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Entry:
-    # The versions of one kind are numbers that only rise, which Kubernetes promises from 1.35.
+    """One cached object, or the tombstone of a deleted one."""
+
+    # The resourceVersion. Within a kind it is a number that only rises, as Kubernetes promises from 1.35.
     version: int
     owner: Owner | None = None
     # As text, an object takes a fraction of the memory, and no reader can change it.
-    # None marks a deletion, so that a slow answer to one of our writes cannot bring the object back.
+    # None is a tombstone, so that a slow response to one of our writes cannot bring the object back.
     text: bytes | None = None
 
 
@@ -37,7 +39,7 @@ def key_of(kind: str, raw: Json) -> Key:
 
 
 def owner_of(kind: str, raw: Json) -> Owner | None:
-    """The resource that the object matters to. None if no watch shows the object."""
+    """Returns what to reconcile when the object changes, or None if the object is not watched."""
     (_, namespace, name), labels = key_of(kind, raw), raw["metadata"].get("labels") or {}
     is_ours = kind == names.KIND or names.NAME_LABEL in labels
     if kind == INJECTED:
@@ -52,6 +54,8 @@ def _text(raw: Json) -> bytes:
 
 
 class Cache:
+    """Holds the watched objects without their `managedFields`, and indexes pods by owner."""
+
     def __init__(self) -> None:
         self._entries: dict[Key, Entry] = {}
         self._pods: dict[Owner, set[Key]] = {}
@@ -77,9 +81,9 @@ class Cache:
         return {key: entry for key, entry in found if key[0] == kind and namespace in (None, key[1])}
 
     def put(self, kind: str, raw: Json, *, deleted: bool = False, over: Entry | None = None) -> set[Owner]:
-        """Returns the resources to which this is news.
+        """Stores an object unless the cached copy is as new, and returns the owners to reconcile.
 
-        `over` is an entry that is known to be no newer, whatever its number: etcd may have been restored.
+        `over` is an entry to replace even if its resourceVersion is higher, as it is after an etcd restore.
         """
         key, version = key_of(kind, raw), int(raw["metadata"]["resourceVersion"])
         if old := self._entries.get(key):
@@ -91,7 +95,7 @@ class Cache:
         return self._replace(key, Entry(version, owner, _text(raw) if owner else None))
 
     def drop(self, key: Key, entry: Entry) -> set[Owner]:
-        """Forgets an entry that a list did not hold, unless something newer came while it was read."""
+        """Removes an entry that a list did not return, unless it was updated during the list."""
         return self._replace(key, None) if self._entries.get(key) is entry else set()
 
     def _replace(self, key: Key, new: Entry | None) -> set[Owner]:

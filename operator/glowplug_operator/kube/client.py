@@ -23,7 +23,7 @@ TIMEOUT_SECONDS = 30
 MAX_IN_FLIGHT = 16
 ATTEMPTS = 4
 MAX_RETRY_AFTER_SECONDS = 10
-# A kubeconfig may run a program to get its token, and every request in flight is refused at once.
+# The least time between logins. A login may run a credential plugin, and many requests get 401 at once.
 LOGIN_GAP_SECONDS = 1.0
 
 
@@ -68,7 +68,7 @@ async def load_credentials() -> Configuration:
 
 
 def _retry_after(code: int, header: str, data: bytes) -> int | None:
-    """How long a throttled request must wait. An eviction that a budget forbids has the same code."""
+    """Returns the seconds to wait if the request was throttled. An eviction that a PDB forbids is 429 too."""
     if code != 429 or not header.isdecimal() or b'"DisruptionBudget"' in data:
         return None
     return min(int(header), MAX_RETRY_AFTER_SECONDS)
@@ -95,7 +95,7 @@ class Connection:
         # When a request last ended, in success or failure.
         self.active_at = -math.inf
         # `trust_env` takes each request to a thread and back, twice, so it is on only if a proxy is set.
-        self._options = {"trust_env": bool(getproxies().keys() & {"http", "https"})} | session_options
+        self._options: Json = {"trust_env": bool(getproxies().keys() & {"http", "https"})} | session_options
         self._client = ApiClient(settings)
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
         self._login, self._logged_in_at = asyncio.Lock(), -math.inf
@@ -133,15 +133,15 @@ class Connection:
         return await self.settings.get_api_key_with_prefix("BearerToken", "authorization")
 
     async def log_in_again(self) -> None:
-        """The client reads a kubeconfig's token only once, and a pod's once a minute."""
+        """Reloads the token. The library reads a kubeconfig's only once, and a pod's once a minute."""
         async with self._login:
             if time.monotonic() - self._logged_in_at < LOGIN_GAP_SECONDS:
                 return
             try:
-                fresh = await operator_settings()
-            except LoginError as error:
+                fresh = await load_credentials()
+            except ClusterError as error:
                 # The file may be half written, so the old token stays.
-                log.warning("The credentials cannot be reloaded. %s.", error.problem)
+                log.warning("The token cannot be reloaded: %s", error)
             else:
                 # After `kubectl config use-context`, the token is another cluster's.
                 if fresh.host == self.settings.host:
@@ -202,22 +202,23 @@ class Connection:
         media: str = "application/json",
         **query: Any,
     ) -> Json:
+        """Sends a request, and retries it when throttled or after a 401. Only the leader may write."""
         # A throttled request keeps its slot while it waits, which slows the others down too.
         async with self._slots:
             for attempt in range(1, ATTEMPTS + 1):
                 try:
                     if method != "GET" and not self.may_write():
                         raise ClusterError(0, "This replica no longer holds the Lease.")
-                    code, after, data = await self._send(method, path, body, media, query)
+                    code, retry_after, data = await self._send(method, path, body, media, query)
                 finally:
                     self.active_at = time.monotonic()
-                pause = 0 if code == 401 and attempt == 1 else _retry_after(code, after, data)
-                if pause is None or attempt == ATTEMPTS:
+                delay = 0 if code == 401 and attempt == 1 else _retry_after(code, retry_after, data)
+                if delay is None or attempt == ATTEMPTS:
                     break
-                await asyncio.sleep(pause)
+                await asyncio.sleep(delay)
         return _decode(f"{method} {path}", code, data)
 
     async def call_at_once(self, method: str, path: str, body: Json | None = None) -> Json:
-        """For the election, which waits behind no other request, and writes without being the leader."""
+        """Sends a request with no queueing, retry or leadership check, as leader election needs."""
         code, _, data = await self._send(method, path, body, "application/json", {})
         return _decode(f"{method} {path}", code, data)

@@ -48,13 +48,13 @@ def _as_yaml(manifest: Json) -> bytes:
 
 
 class Cluster:
-    """`get` and `pods` answer from the cache, which holds our own writes at once, without `managedFields`."""
+    """Reads objects from the cache and writes through it, so that a write can be read back at once."""
 
     def __init__(self, connection: Connection, cache: Cache) -> None:
         self._call, self._cache = connection.call, cache
 
     async def refresh(self, kind: str, namespace: str | None, tell: Callable[[Owner], object]) -> None:
-        """Brings the cache up to date with a list, and tells each resource to which that is news."""
+        """Lists a kind into the cache, and calls `tell` with the owner of each object that changed."""
         unseen = self._cache.entries(kind, namespace)
         get_page, path = functools.partial(self._call, "GET"), path_of(kind, namespace)
         async for page in pages(get_page, path, limit=PAGE_SIZE, labelSelector=WATCHED[kind]):
@@ -66,7 +66,7 @@ class Cluster:
             for owner in self._cache.drop(key, entry):
                 tell(owner)
 
-    def _keep(self, kind: str, raw: Json) -> Json:
+    def _store(self, kind: str, raw: Json) -> Json:
         if kind in WATCHED:
             self._cache.put(kind, raw)
         return raw
@@ -74,7 +74,7 @@ class Cluster:
     async def get(self, kind: str, namespace: str, name: str) -> Json | None:
         if found := self._cache.get(kind, namespace, name):
             return found
-        # No watch shows an object of this name that is somebody else's.
+        # An object that lacks our label is not watched, so the cache does not have it.
         try:
             return await self._call("GET", path_of(kind, namespace, name))
         except ClusterError as error:
@@ -89,17 +89,17 @@ class Cluster:
         return self._cache.pods(Owner(namespace, workload, is_injected=True))
 
     async def find(self, kind: str, namespace: str, **selectors: str) -> list[Json]:
-        """Takes the options of a list, and always asks the API server."""
+        """Lists objects from the API server, not the cache. `selectors` are the list's query parameters."""
         query: Json = selectors
         return list((await self._call("GET", path_of(kind, namespace), **query))["items"] or [])
 
     async def patch(self, kind: str, namespace: str, name: str, change: Json) -> Json:
-        """A merge patch. A `uid` or a `resourceVersion` in its metadata is a precondition."""
+        """Sends a merge patch. A `uid` or a `resourceVersion` in its metadata is a precondition."""
         path, media = path_of(kind, namespace, name), "application/merge-patch+json"
-        return self._keep(kind, await self._call("PATCH", path, change, media, fieldManager=names.MANAGER))
+        return self._store(kind, await self._call("PATCH", path, change, media, fieldManager=names.MANAGER))
 
     async def try_eviction(self, namespace: str, name: str, uid: str) -> None:
-        """A dry run. It fails with 429 if a disruption budget forbids it."""
+        """Sends a dry-run eviction. It fails with 429 if a PodDisruptionBudget forbids it."""
         body = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -114,18 +114,18 @@ class Cluster:
         live = await self._call(
             "PATCH", path, _as_yaml(manifest), media, fieldManager=names.MANAGER, force="true"
         )
-        return self._keep(kind, live)
+        return self._store(kind, live)
 
     async def write_status(self, owner: Json, status: Json, version: str | None = None) -> Json:
-        """With a `version`, it fails with 409 if the resource has changed since."""
+        """Patches the status. With a `version`, it fails with 409 if the resource has changed since."""
         path = path_of(names.KIND, owner["namespace"], owner["name"], "status")
-        # With the UID, the write fails if the resource was deleted and made again meanwhile.
+        # With the UID, the write fails if the resource was deleted and recreated meanwhile.
         metadata = {"uid": owner["uid"], **({"resourceVersion": version} if version else {})}
         body = {"metadata": metadata, "status": status}
         live = await self._call(
             "PATCH", path, body, "application/merge-patch+json", fieldManager=names.MANAGER
         )
-        return self._keep(names.KIND, live)
+        return self._store(names.KIND, live)
 
     async def post_event(self, owner: Json, event: Event, now: datetime) -> None:
         body = {

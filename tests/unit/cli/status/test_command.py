@@ -281,7 +281,7 @@ def test_the_plots_keep_a_spike_and_place_the_baseline():
     assert f"H50.84V{heights['20 GiB']}" in drawn.line
 
 
-def test_a_failure_is_one_line_with_the_cure_and_no_token(api, tmp_path):
+def test_a_failure_is_one_line_with_the_remedy_and_no_token(api, tmp_path):
     def config(name, url=api.url, ca_file=api.ca_file, **options):
         return ["--kubeconfig", kubeconfig(tmp_path / name, url, ca_file, **options)]
 
@@ -297,10 +297,10 @@ def test_a_failure_is_one_line_with_the_cure_and_no_token(api, tmp_path):
         "credential plugin": config("plugin", user={"exec": plugin}),
         "No such file": ["--html", str(tmp_path / "missing/page.html")],
     }
-    for cure, args in cases.items():
+    for remedy, args in cases.items():
         result = status(*args, GLOWPLUG_TRACEBACK=None)
-        assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1), cure
-        assert cure in result.stderr
+        assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1), remedy
+        assert remedy in result.stderr
         assert TOKEN not in result.stderr
     api.lists["pods"] = 403
     assert status("-A").stderr == "Error: pods is forbidden. Give -n a namespace that you may read.\n"

@@ -13,14 +13,14 @@ GOOD = report(pod_uid="a")
 OUT_OF_RANGE = report(pod_uid="a", hangs=1 << 70)
 
 
-async def scrape(handler, patience=60):
+async def scrape(handler, seconds=60):
     async def elsewhere(_):
         return web.Response(text=GOOD.model_dump_json())
 
     app = web.Application()
     app.add_routes([web.get("/status", handler), web.get("/elsewhere", elsewhere)])
     async with TestServer(app, host="127.0.0.1") as server:
-        scraper = Scraper(server.port, patience)
+        scraper = Scraper(server.port, seconds)
         try:
             return await scraper.read(pod(ip="127.0.0.1"))
         finally:
@@ -54,7 +54,7 @@ async def scrape(handler, patience=60):
         "malformed",
     ],
 )
-async def test_only_the_pods_own_well_formed_status_is_believed(answer, wanted):
+async def test_only_the_pods_own_well_formed_status_is_accepted(answer, wanted):
     async def handler(_):
         return web.Response(**answer)
 
@@ -65,7 +65,7 @@ async def test_agent_that_never_answers_is_given_up_on():
     async def handler(_):
         await asyncio.Event().wait()
 
-    assert await scrape(handler, patience=0.05) is None
+    assert await scrape(handler, seconds=0.05) is None
 
 
 class Agents:
@@ -126,7 +126,7 @@ async def test_stuck_agents_are_not_waited_for_and_take_no_slot_from_the_others(
     assert (scrapes("unreachable") - before[0], scrapes("ok") - before[1]) == (len(stuck), 1)
 
 
-async def test_stuck_agent_that_recovers_is_believed_again(agents):
+async def test_stuck_agent_that_recovers_is_accepted_again(agents):
     agents.scraper._timeout = 0
     assert await agents.scraper.read(pod(ip="127.0.0.1")) is None
     agents.scraper._timeout = 3600

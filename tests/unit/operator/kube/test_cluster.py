@@ -1,4 +1,4 @@
-"""Requests and the cache, against a server that answers on cue."""
+"""Requests and the cache, against a server that gives scripted responses."""
 
 import asyncio
 import json
@@ -79,7 +79,7 @@ async def test_throttled_request_is_sent_again_a_bounded_number_of_times(api):
     assert api.answers == []
 
 
-async def test_eviction_that_a_budget_forbids_is_not_taken_for_throttling(api):
+async def test_eviction_that_a_pdb_forbids_is_not_taken_for_throttling(api):
     refusal = {"message": "Cannot evict", "details": {"causes": [{"reason": "DisruptionBudget"}]}}
     api.answers = [throttled(json.dumps(refusal))]
     with pytest.raises(ClusterError, match="Cannot evict") as caught:
@@ -139,7 +139,7 @@ async def test_object_without_our_label_is_still_found(api):
 
 
 async def test_list_drops_what_was_deleted_and_keeps_what_came_while_it_was_read(api):
-    for pod in (thing(1, "a"), thing(2, "deleted", owner="bereft"), thing(90, "restored")):
+    for pod in (thing(1, "a"), thing(2, "deleted", owner="emptied"), thing(90, "restored")):
         api.cache.put("Pod", pod)
 
     async def second_page():
@@ -149,12 +149,12 @@ async def test_list_drops_what_was_deleted_and_keeps_what_came_while_it_was_read
 
     api.answers, told = [listing(thing(1, "a"), more="next"), second_page], []
     await api.cluster.refresh("Pod", None, told.append)
-    assert (api.versions(), api.versions("bereft")) == ([1, 21, 3], [])
-    assert told == [Owner("ns", "m"), Owner("ns", "bereft")]
+    assert (api.versions(), api.versions("emptied")) == ([1, 21, 3], [])
+    assert told == [Owner("ns", "m"), Owner("ns", "emptied")]
     assert dict(api.asked[1].query) == {"limit": "200", "labelSelector": names.NAME_LABEL, "continue": "next"}
 
 
-def test_pod_that_is_relabelled_is_news_to_both_resources():
+def test_pod_that_is_relabelled_reconciles_both_owners():
     cache = Cache()
     cache.put("Pod", thing(1))
     assert cache.put("Pod", thing(2, owner="other")) == {Owner("ns", "m"), Owner("ns", "other")}

@@ -98,12 +98,12 @@ async def test_two_never_lead_at_once_whatever_is_slow_or_lost(seed):
         if rng.random() < 0.1:
             raise ClusterError(0, "lost")
 
-    async def live(candidate):
+    async def compete(candidate):
         for _ in range(100):
             await (candidate.resign() if rng.random() < 0.05 else candidate.campaign(patience=600))
 
     leases.meanwhile = meanwhile
-    await asyncio.gather(*map(live, candidates))
+    await asyncio.gather(*map(compete, candidates))
     assert len(leaders) > 1
 
 
