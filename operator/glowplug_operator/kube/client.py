@@ -4,10 +4,10 @@ import asyncio
 import functools
 import json
 import logging
-import math
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from math import inf
 from typing import Any, Self
 from urllib.request import getproxies
 
@@ -15,7 +15,7 @@ import aiohttp
 from kubernetes.aio.client import ApiClient, Configuration
 
 from glowplug_operator.api.types import Json
-from glowplug_operator.kube.credentials import Login, LoginError, operator_settings
+from glowplug_operator.kube.credentials import Login, LoginError, log_in
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ ATTEMPTS = 4
 MAX_RETRY_AFTER_SECONDS = 10
 # The least time between logins. A login may run a credential plugin, and many requests get 401 at once.
 LOGIN_GAP_SECONDS = 1.0
+_JSON = "application/json"
 
 
 class ClusterError(Exception):
@@ -39,7 +40,7 @@ class TooLargeError(ValueError):
     """A response's body is over the limit."""
 
 
-async def read_body(response: aiohttp.ClientResponse, limit: float = math.inf) -> bytes:
+async def read_body(response: aiohttp.ClientResponse, limit: float = inf) -> bytes:
     """Reads a response's body, and stops as soon as it is over `limit` bytes."""
     body = bytearray()
     async for chunk in response.content.iter_any():
@@ -61,7 +62,7 @@ async def pages(get_page: Callable[..., Awaitable[Json]], path: str, **query: An
 async def load_credentials() -> Configuration:
     """Loads the operator's credentials. A failure suggests a remedy that needs none of kubectl's flags."""
     try:
-        return await operator_settings()
+        return (await log_in(None, None, as_operator=True)).settings
     except LoginError as error:
         message = f"No usable credentials. {error.problem}. Set KUBECONFIG, or run in a pod."
         raise ClusterError(0, message) from None
@@ -93,28 +94,25 @@ class Connection:
         self.settings = settings
         self.may_write: Callable[[], bool] = lambda: True
         # When a request last ended, in success or failure.
-        self.active_at = -math.inf
+        self.active_at = -inf
         # `trust_env` takes each request to a thread and back, twice, so it is on only if a proxy is set.
         self._options: Json = {"trust_env": bool(getproxies().keys() & {"http", "https"})} | session_options
-        self._client = ApiClient(settings)
+        self._client, self._follows_redirects = ApiClient(settings), True
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
-        self._login, self._logged_in_at = asyncio.Lock(), -math.inf
+        self._login, self._logged_in_at = asyncio.Lock(), -inf
 
     @classmethod
     def for_login(cls, login: Login) -> Self:
-        """Connects with exactly the login's token and proxy. It keeps no cookies, which a pod could set."""
+        """Connects with exactly the login's token and proxy. It ignores redirects and cookies from pods."""
         token = {"BearerToken": login.authorization} if login.authorization else {}
         settings = Configuration(login.host, token, proxy=login.proxy, tls_server_name=login.server_name)
         connection = cls(settings, trust_env=False, cookie_jar=aiohttp.DummyCookieJar())
-        connection._client.rest_client.ssl_context = login.tls
+        connection._client.rest_client.ssl_context, connection._follows_redirects = login.tls, False
         return connection
 
     @classmethod
     async def open(cls) -> Self:
-        try:
-            return cls(await load_credentials())
-        except OSError as error:
-            raise ClusterError(0, f"The kubeconfig's certificates cannot be read: {error}.") from None
+        return cls(await load_credentials())
 
     @functools.cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -150,22 +148,14 @@ class Connection:
             self._logged_in_at = time.monotonic()
 
     async def request(
-        self,
-        method: str,
-        path: str,
-        query: Json,
-        body: Json | bytes | None = None,
-        media: str = "application/json",
-        *,
-        limit: float = math.inf,
-        allow_redirects: bool = False,
+        self, method: str, path: str, query: Json, body: Any = None, media: str = _JSON, limit: float = inf
     ) -> tuple[aiohttp.ClientResponse, bytes]:
         """Sends one request, and reads at most `limit` bytes. Time-outs and errors are the caller's job."""
         _, url, headers, content, _ = await self._client.param_serialize(
             method,
             path,
             query_params=list(query.items()),
-            header_params={"Accept": "application/json", "Content-Type": media},
+            header_params={"Accept": _JSON, "Content-Type": media},
             body=body,
             auth_settings=["BearerToken"],
         )
@@ -174,7 +164,7 @@ class Connection:
             url,
             headers=headers,
             data=content if isinstance(content, bytes | None) else json.dumps(content),
-            allow_redirects=allow_redirects,
+            allow_redirects=self._follows_redirects,
             proxy=self.settings.proxy,
             proxy_headers=self.settings.proxy_headers,
             server_hostname=self.settings.tls_server_name or None,
@@ -186,7 +176,7 @@ class Connection:
     ) -> tuple[int, str, bytes]:
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                response, data = await self.request(method, path, query, body, media, allow_redirects=True)
+                response, data = await self.request(method, path, query, body, media)
         except (aiohttp.ClientError, TimeoutError) as error:
             why = str(error) or "timed out"
             raise ClusterError(0, f"The API server at {self.settings.host} does not answer: {why}") from None
@@ -195,12 +185,7 @@ class Connection:
         return response.status, response.headers.get("Retry-After", ""), data
 
     async def call(
-        self,
-        method: str,
-        path: str,
-        body: Json | bytes | None = None,
-        media: str = "application/json",
-        **query: Any,
+        self, method: str, path: str, body: Json | bytes | None = None, media: str = _JSON, **query: Any
     ) -> Json:
         """Sends a request, and retries it when throttled or after a 401. Only the leader may write."""
         # A throttled request keeps its slot while it waits, which slows the others down too.
@@ -220,5 +205,5 @@ class Connection:
 
     async def call_at_once(self, method: str, path: str, body: Json | None = None) -> Json:
         """Sends a request with no queueing, retry or leadership check, as leader election needs."""
-        code, _, data = await self._send(method, path, body, "application/json", {})
+        code, _, data = await self._send(method, path, body, _JSON, {})
         return _decode(f"{method} {path}", code, data)

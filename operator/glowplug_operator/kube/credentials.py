@@ -1,10 +1,8 @@
 """Loads the API server's address and credentials from a kubeconfig or a pod's service account."""
 
-import contextlib
 import logging
 import os
 import ssl
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,6 +32,8 @@ class Login:
     authorization: str | None = field(repr=False)
     server_name: str | None = None
     proxy: str | None = field(default=None, repr=False)
+    # The same in the library's form, which also refreshes a pod's token.
+    settings: Configuration = field(default_factory=Configuration, repr=False, compare=False)
 
 
 def current_context(merged: kube_config.KubeConfigMerger) -> str | None:
@@ -41,35 +41,8 @@ def current_context(merged: kube_config.KubeConfigMerger) -> str | None:
     return next(filter(None, (file.get("current-context") for file in merged.config_files.values())), None)
 
 
-def _paths(file: str | None = None) -> str:
-    return file or os.environ.get("KUBECONFIG") or "~/.kube/config"
-
-
-def _any_exists(paths: str) -> bool:
-    return any(path and Path(path).expanduser().exists() for path in paths.split(os.pathsep))
-
-
-@contextlib.contextmanager
-def _loading(paths: str | None) -> Iterator[Configuration]:
-    """Yields settings to fill from `paths` (None: the service account). Any failure becomes a LoginError."""
-    settings = Configuration()
-    # Accept CA certificates without key identifiers, as kubectl does. Python 3.13 refuses them by default.
-    settings.disable_strict_ssl_verification = True
-    try:
-        yield settings
-    except LoginError:
-        raise
-    except Exception as error:
-        # Tokens may be quoted by a YAML error, and by the library's own errors after " in ".
-        why = str(error) if isinstance(error, ConfigException | OSError) else type(error).__name__
-        source, why = paths or "The pod's service account", why.partition(" in ")[0].rstrip(".")
-        raise LoginError(f"{source} cannot be used ({why})", "Try it with `kubectl get pods`") from None
-
-
 async def _load_kubeconfig(settings: Configuration, paths: str, context: str | None) -> tuple[str, str]:
     """Fills `settings`, and returns the context's name and namespace."""
-    if not _any_exists(paths):
-        raise LoginError(f"There is no kubeconfig at {paths}", "Set KUBECONFIG, or give --kubeconfig")
     merged = kube_config.KubeConfigMerger(paths)  # type: ignore[no-untyped-call]
     context = context or current_context(merged)
     known = sorted({each["name"] for each in merged.config["contexts"].value})
@@ -92,27 +65,34 @@ async def _load_kubeconfig(settings: Configuration, paths: str, context: str | N
     return str(context), loader.current_context["context"].get("namespace") or "default"
 
 
-async def operator_settings() -> Configuration:
-    """Loads in the operator's order: KUBECONFIG if set, a pod's service account, then ~/.kube/config."""
-    in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
-    with _loading(None if in_cluster else _paths()) as settings:
-        if in_cluster:
-            incluster_config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
-        else:
-            await _load_kubeconfig(settings, _paths(), None)
-    return settings
+async def log_in(file: str | None, context: str | None, *, as_operator: bool = False) -> Login:
+    """Loads in kubectl's order: `file`, KUBECONFIG, ~/.kube/config, then a pod's service account.
 
-
-async def log_in(file: str | None, context: str | None) -> Login:
-    """Loads in kubectl's order: `file`, KUBECONFIG, ~/.kube/config, then a pod's service account."""
-    paths = _paths(file)
-    in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not (file or context or _any_exists(paths))
-    with _loading(None if in_cluster else paths) as settings:
-        if in_cluster:
+    The operator takes the service account whenever KUBECONFIG is not set, and has no default namespace there.
+    """
+    source = file or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    exists = any(os.path.exists(os.path.expanduser(path)) for path in source.split(os.pathsep))  # noqa: ASYNC240, PTH110, PTH111
+    wants_kubeconfig = "KUBECONFIG" in os.environ if as_operator else file or context or exists
+    settings = Configuration()
+    # Accept CA certificates without key identifiers, as kubectl does. Python 3.13 refuses them by default.
+    settings.disable_strict_ssl_verification = True
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not wants_kubeconfig:
+            source = "The pod's service account"
             incluster_config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
-            context, namespace = "in-cluster", _POD_NAMESPACE.read_text().strip()
+            context, namespace = "in-cluster", "" if as_operator else _POD_NAMESPACE.read_text().strip()
+        elif exists:
+            context, namespace = await _load_kubeconfig(settings, source, context)
         else:
-            context, namespace = await _load_kubeconfig(settings, paths, context)
+            raise LoginError(f"There is no kubeconfig at {source}", "Set KUBECONFIG, or give --kubeconfig")
         tls = RESTClientObject(settings).ssl_context
+    except LoginError:
+        raise
+    except Exception as error:
+        # Tokens may be quoted by a YAML error, and by the library's own errors after " in ".
+        why = str(error) if isinstance(error, ConfigException | OSError) else type(error).__name__
+        why = why.partition(" in ")[0].rstrip(".")
+        raise LoginError(f"{source} cannot be used ({why})", "Try it with `kubectl get pods`") from None
     token = await settings.get_api_key_with_prefix("BearerToken", "authorization")
-    return Login(context, namespace, settings.host, tls, token, settings.tls_server_name, settings.proxy)
+    server_name, proxy = settings.tls_server_name, settings.proxy
+    return Login(context, namespace, settings.host, tls, token, server_name, proxy, settings)
