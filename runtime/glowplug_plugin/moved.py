@@ -173,6 +173,10 @@ MOVED = {
     "glowplug_plugin.members": "glowplug_plugin.reporters",
 }
 
+# The values that were overwritten through an old path, latest last. pytest and mock undo a patch with
+# `delattr` if the name is not in the module's own `__dict__`, and a forwarded name never is.
+_overwritten: dict[tuple[ModuleType, str], list[Any]] = {}
+
 
 class _Forwarder(ModuleType):
     """A module whose old names are read and set at their new place, so that patching them still works."""
@@ -202,12 +206,17 @@ class _Forwarder(ModuleType):
         if isinstance(value, ModuleType) and value.__name__ == f"{self.__name__}.{name}":
             return
         if place := self.__place(name):
+            if hasattr(*place):
+                _overwritten.setdefault(place, []).append(getattr(*place))
             setattr(*place, value)
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if place := self.__place(name):
+        place = self.__place(name)
+        if place and _overwritten.get(place):
+            setattr(*place, _overwritten[place].pop())
+        elif place:
             delattr(*place)
         else:
             super().__delattr__(name)
