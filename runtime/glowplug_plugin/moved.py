@@ -173,10 +173,6 @@ MOVED = {
     "glowplug_plugin.members": "glowplug_plugin.reporters",
 }
 
-# The values that were overwritten through an old path, latest last. pytest and mock undo a patch with
-# `delattr` if the name is not in the module's own `__dict__`, and a forwarded name never is.
-_overwritten: dict[tuple[ModuleType, str], list[Any]] = {}
-
 
 class _Forwarder(ModuleType):
     """A module whose old names are read and set at their new place, so that patching them still works."""
@@ -189,12 +185,12 @@ class _Forwarder(ModuleType):
         return importlib.import_module(module), new_name or name
 
     def __is_submodule(self, name: str) -> bool:
-        may_be = "__path__" in vars(self) and f"{self.__name__}:{name}" not in MOVED
+        may_be = "__path__" in super().__dict__ and f"{self.__name__}:{name}" not in MOVED
         return may_be and importlib.util.find_spec(f"{self.__name__}.{name}") is not None
 
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
-            return [each for each in dir(self) if not each.startswith("_")]
+            return [each for each in vars(self) if not each.startswith("_")]
         if self.__is_submodule(name):
             return importlib.import_module(f"{self.__name__}.{name}")
         if place := self.__place(name):
@@ -206,25 +202,22 @@ class _Forwarder(ModuleType):
         if isinstance(value, ModuleType) and value.__name__ == f"{self.__name__}.{name}":
             return
         if place := self.__place(name):
-            if hasattr(*place):
-                _overwritten.setdefault(place, []).append(getattr(*place))
             setattr(*place, value)
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        place = self.__place(name)
-        if place and _overwritten.get(place):
-            setattr(*place, _overwritten[place].pop())
-        elif place:
+        if place := self.__place(name):
             delattr(*place)
         else:
             super().__delattr__(name)
 
-    def __dir__(self) -> list[str]:
-        moved = dir(importlib.import_module(MOVED[self.__name__])) if self.__name__ in MOVED else []
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """A copy of the namespace, for `vars` and `dir`. Undoing a patch deletes a name that is not in it."""
+        moved = vars(importlib.import_module(MOVED[self.__name__])) if self.__name__ in MOVED else {}
         renamed = [old.partition(":")[2] for old in MOVED if old.startswith(f"{self.__name__}:")]
-        return sorted({*vars(self), *moved, *renamed})
+        return moved | {name: getattr(self, name) for name in renamed} | super().__dict__
 
 
 class _Importer:

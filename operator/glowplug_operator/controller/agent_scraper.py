@@ -44,17 +44,17 @@ def _in_range(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def parse_status(
-    body: bytes, pod_uids: Collection[str | None] = (), sanitize: Callable[[Any], Any] | None = None
+    body: bytes, pod_uids: Collection[str | None] = (), sanitise: Callable[[Any], Any] | None = None
 ) -> Report:
     """Validates a `/status` document, which must name one of `pod_uids` if any are given.
 
-    `sanitize` is for display: it gets the decoded JSON, and a number out of range is refused.
+    `sanitise` is for display: it gets the decoded JSON, and a number out of range is refused.
     The operator lets such a number through, so that the drift policy can report it as `BadData`.
     """
-    if sanitize:
+    if sanitise:
         real = _in_range(float)
         document = json.loads(body, parse_int=_in_range(int), parse_float=real, parse_constant=real)
-        report = Report.model_validate(sanitize(document))
+        report = Report.model_validate(sanitise(document))
     else:
         report = Report.model_validate_json(body)
     if report.version != 1:

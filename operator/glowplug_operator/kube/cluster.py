@@ -1,8 +1,6 @@
 """What the operator reads and writes through the Kubernetes API."""
 
 import functools
-import json
-import re
 from collections.abc import Callable
 from datetime import datetime
 
@@ -12,10 +10,9 @@ from glowplug_operator.api.types import Json
 from glowplug_operator.kube.cache import INJECTED, Cache, Owner, key_of
 from glowplug_operator.kube.client import ClusterError as ClusterError
 from glowplug_operator.kube.client import Connection, pages
+from glowplug_operator.manifests import yaml_text
 
 PAGE_SIZE = 200
-# What JSON leaves as it is, and YAML refuses or takes for a line break.
-_UNSAFE_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
 
 KINDS = {
     names.KIND: (names.API_VERSION, names.PLURAL),
@@ -39,12 +36,6 @@ def path_of(kind: str, namespace: str | None, *rest: str) -> str:
     version, plural = KINDS[kind]
     root = "/apis" if "/" in version else "/api"
     return "/".join([root, version, *(["namespaces", namespace] if namespace else []), plural, *rest])
-
-
-def _as_yaml(manifest: Json) -> bytes:
-    """The API server reads an apply as YAML, which refuses JSON's way to escape an emoji."""
-    text = json.dumps(manifest, ensure_ascii=False)
-    return _UNSAFE_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 
 class Cluster:
@@ -110,10 +101,8 @@ class Cluster:
 
     async def apply(self, manifest: Json) -> Json:
         kind, media = manifest["kind"], "application/apply-patch+yaml; charset=utf-8"
-        path = path_of(*key_of(kind, manifest))
-        live = await self._call(
-            "PATCH", path, _as_yaml(manifest), media, fieldManager=names.MANAGER, force="true"
-        )
+        path, body = path_of(*key_of(kind, manifest)), yaml_text.quoted(manifest).encode()
+        live = await self._call("PATCH", path, body, media, fieldManager=names.MANAGER, force="true")
         return self._store(kind, live)
 
     async def write_status(self, owner: Json, status: Json, version: str | None = None) -> Json:

@@ -63,6 +63,7 @@ def test_the_table_holds_only_released_names():
         "from glowplug_plugin.members import register",
         "from glowplug_agent import caretaker; caretaker.Caretaker.see_off",
         "from glowplug_agent.server import *; serving",
+        "from glowplug_agent import hangs; vars(hangs)['Hangs']; assert 'ASK_AT' in dir(hangs)",
         "import glowplug_operator.repair.fleet as fleet; fleet.TrialNeededError",
         "from glowplug_operator.repair import fleet; fleet.TrialNeededError",
         "import glowplug_operator.cli.check; from glowplug_operator.cli import check; check.params",
@@ -78,6 +79,14 @@ def test_an_old_name_is_the_new_object_and_can_be_patched_and_unpickled():
     with mock.patch("glowplug_operator.controller.SETTLE_SECONDS", 7):
         assert workqueue.SETTLE_SECONDS == 7
     assert before == workqueue.SETTLE_SECONDS
+
+
+def test_undoing_a_patch_at_an_old_path_puts_the_name_back():
+    before = workqueue.next_reconcile
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("glowplug_operator.controller.next_turn", None)
+        assert workqueue.next_reconcile is None
+    assert workqueue.next_reconcile is before
 
 
 def test_what_never_existed_is_still_an_error():
