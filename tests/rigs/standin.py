@@ -20,7 +20,7 @@ class StandIn:
         self.requests = []
         self.on_request = None
         self.max_batch = 1 << 30
-        self.laid = dict(reports.LAID)
+        self.arena = dict(reports.LAID)
         self.extras, self.commands = [], []
         self.settings = reports.settings(self.port, ranks) | settings
         self.server = self._member("server", settings=self.settings, requests=0, open=0, begun=0)
@@ -104,5 +104,5 @@ class StandIn:
             worker["batch_since_mark"] = min(self.max_batch, worker["batch_since_mark"] + rows)
             if worker["id"] in self._arena_due:
                 self._arena_due.remove(worker["id"])
-                worker |= {"arena": self.laid, "arenas": worker["arenas"] + 1}
+                worker |= {"arena": self.arena, "arenas": worker["arenas"] + 1}
         return web.json_response({"usage": {"total_tokens": 9, "completion_tokens": rows}})

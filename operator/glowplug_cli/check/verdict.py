@@ -18,7 +18,6 @@ MOST_EXCUSED_MS = 1000
 ABOVE_NOISE = 3
 # A delay under this could be one stall from another user's long prompt, so the noise needs a closer look.
 BEYOND_DOUBT_MS = 5000
-_NOISY = "Too near the noise"
 
 
 class Verdict(StrEnum):
@@ -43,6 +42,10 @@ class Timing:
     @property
     def later(self) -> list[float]:
         return self.milliseconds[1:]
+
+    @property
+    def broke_off(self) -> bool:
+        return not self.skipped and bool(self.failed or not self.later)
 
 
 class PathReport(Model):
@@ -109,7 +112,7 @@ def _of_path(timing: Timing, noise: float) -> PathReport:
     elif delay > ABOVE_NOISE * noise:
         row.verdict = Verdict.COLD
     else:
-        row.detail = _NOISY
+        row.detail = "Too near the noise"
     return row
 
 
@@ -117,7 +120,9 @@ def _names(rows: Sequence[PathReport]) -> str:
     return ", ".join(row.name for row in rows)
 
 
-def _conclusion(rows: Sequence[PathReport], noise: float, problem: str) -> tuple[Verdict, str]:
+def _conclusion(
+    rows: Sequence[PathReport], timings: Sequence[Timing], noise: float, problem: str
+) -> tuple[Verdict, str]:
     cold, unknown, warm = (
         [row for row in rows if row.verdict is verdict]
         for verdict in (Verdict.COLD, Verdict.UNKNOWN, Verdict.WARM)
@@ -128,7 +133,7 @@ def _conclusion(rows: Sequence[PathReport], noise: float, problem: str) -> tuple
         return Verdict.COLD, f"{message} The check stopped early: {problem}" if problem else message
     if problem:
         return Verdict.UNKNOWN, problem
-    if failed := [row for row in unknown if row.detail != _NOISY]:
+    if failed := [row for row, each in zip(rows, timings, strict=True) if each.broke_off]:
         return Verdict.UNKNOWN, f"Requests failed for {_names(failed)}. See the server's log."
     if unknown:
         return Verdict.UNKNOWN, (
@@ -144,7 +149,7 @@ def judge(url: str, model: str | None, timings: Sequence[Timing], problem: str =
     """`problem` is why the check stopped early, if it did."""
     noise = noise_of(timings)
     rows = [_of_path(timing, noise) for timing in timings]
-    verdict, message = _conclusion(rows, noise, problem)
+    verdict, message = _conclusion(rows, timings, noise, problem)
     return Report(
         url=url, model=model, verdict=verdict, message=message, noise_ms=round(noise, 1), paths=rows
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from glowplug_agent.api.config import Step
 from glowplug_agent.api.status import STALE_SECONDS, Growth, Outcome, Trend, Worker
 from glowplug_agent.api.status import Status as Report
-from glowplug_agent.warmup.messages import MEMORY_REMEDY, size
+from glowplug_agent.warmup.messages import size
 from glowplug_cli.status.model import Suggestion
 from glowplug_plugin.arena import MARGIN
 
@@ -70,7 +70,7 @@ def _gpu(worker: Worker, max_batch: int) -> _Gpu | None:
         need=need,
         room=room,
         best_kv=best_kv // KV_STEP_BYTES * KV_STEP_BYTES,
-        is_tight=MEMORY_REMEDY in arena.problem or (ran_out and room < peak * MARGIN),
+        is_tight=arena.short_of_memory or (ran_out and room < peak * MARGIN),
         has_room_to_give=not (ran_out or arena.problem or is_shared),
     )
 
@@ -114,7 +114,7 @@ def _of_gpus(report: Report) -> Suggestion | None:
     gpu = min(gpus, key=lambda each: each.best_kv)
     steps = report.warmup.steps if report.warmup else []
     full = next((step for step in steps if step.name == Step.FULL_BATCH), None)
-    cut_short = full is not None and MEMORY_REMEDY in full.detail and gpu.batch < max_batch
+    cut_short = full is not None and full.short_of_memory and gpu.batch < max_batch
     if cut_short or any(each.is_tight for each in gpus):
         if gpu.kv / 2 <= gpu.best_kv < gpu.kv:
             return _kv_cache(gpu, tight=True)

@@ -15,6 +15,11 @@ LASTING_SECONDS = 600
 Graphs = Literal["Captured", "Off", "Missing"]
 
 
+def _says_short(text: str) -> bool:
+    """Stands in for `short_of_memory`, which agent 0.1.0 does not write. Never reword this copy."""
+    return "Lower `--max-num-seqs` or `--gpu-memory-utilization`." in text
+
+
 class Model(BaseModel):
     """Unknown fields are ignored, so that an older reader understands a newer agent."""
 
@@ -120,6 +125,10 @@ class StepReport(Model):
     tokens: int = 0
     compiles: int = 0
     detail: str = ""
+    # Only `full-batch` sets it: the batch was cut down to fit in GPU memory.
+    short_of_memory: bool = Field(
+        default_factory=lambda old: old.get("name") == "full-batch" and _says_short(old.get("detail", ""))
+    )
 
 
 class WarmupReport(Model):
@@ -133,6 +142,8 @@ class Arena(Model):
     peak_bytes: int
     # Why the arena is not sound, with the cure. Empty if it is.
     problem: str = ""
+    # Whether that problem is a lack of GPU memory.
+    short_of_memory: bool = Field(default_factory=lambda old: _says_short(old.get("problem", "")))
 
 
 class MemorySplit(Model):

@@ -83,6 +83,10 @@ class ArenaReport(BaseModel):
     pinned: bool = False
     setting: str = ""
 
+    @property
+    def short_of_memory(self) -> bool:
+        return self.size_bytes < self.peak_bytes and not (self.pinned or self.setting)
+
 
 class WorkerReport(Envelope):
     role: Literal["worker"]

@@ -53,6 +53,9 @@ class Leave(BaseModel):
     boot: str
     why: str
     drained: bool = False
+    # True if Kubernetes is stopping the container, false if the agent restarts it. A journal of
+    # agent 0.1.0 tells that only by this text, so never reword this copy.
+    stopping: bool = Field(default_factory=lambda old: old.get("why") == "vLLM is shutting down.")
 
 
 class Journal(Stored):

@@ -97,7 +97,7 @@ class Supervisor:
         if self._agent.facts.observing:
             return self._end_order("Failed", "This pod is only measured, and takes no orders.")
         if order.action == "Restart" and not (journal.leave and journal.leave.boot == order.boot):
-            journal.leave = Leave(boot=order.boot, why=RESTARTING)
+            journal.leave = Leave(boot=order.boot, why=RESTARTING, stopping=False)
         return self._save()
 
     async def _rewarm(self, receipt: Receipt) -> None:
@@ -129,7 +129,7 @@ class Supervisor:
             if boot and hooked and not (journal.leave and journal.leave.boot == boot.id):
                 # A pod that never became Ready has had no users.
                 served = agent.record.boot == boot.id or boot.headless
-                journal.leave = Leave(boot=boot.id, why=STOPPING, drained=not served)
+                journal.leave = Leave(boot=boot.id, why=STOPPING, drained=not served, stopping=True)
                 self._save()
             leave = journal.leave
             if boot is None or leave is None or leave.boot != boot.id:
@@ -139,7 +139,7 @@ class Supervisor:
                     restart.unlink(missing_ok=True)
                 continue
             if not leave.drained:
-                settle = SETTLE_SECONDS if leave.why == STOPPING else RESTART_SETTLE_SECONDS
+                settle = SETTLE_SECONDS if leave.stopping else RESTART_SETTLE_SECONDS
                 await drain(agent, boot, settle=settle, deadline=self._config.lifecycle.drain_seconds)
                 leave.drained = True
                 self._save()
@@ -177,7 +177,7 @@ class Supervisor:
                 agent.hold = STALLED if share >= hang_detector.LEAVE_AT else ""
                 if share >= 1:
                     self._journal.hangs += 1
-                    self._journal.leave = Leave(boot=boot.id, why=HUNG, drained=True)
+                    self._journal.leave = Leave(boot=boot.id, why=HUNG, drained=True, stopping=False)
                     self._save()
                     log.error(HUNG)
         finally:

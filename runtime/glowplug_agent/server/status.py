@@ -6,7 +6,7 @@ import time
 from glowplug_agent.api import names
 from glowplug_agent.api.status import Arena, LateCompile, Phase, Stage, Status, Worker
 from glowplug_agent.engine.plugin_link import EngineProcesses
-from glowplug_agent.engine.plugin_reports import WorkerReport
+from glowplug_agent.engine.plugin_reports import ArenaReport, WorkerReport
 from glowplug_agent.lifecycle.agent import Agent
 from glowplug_agent.warmup.messages import arena_problem
 from glowplug_agent.warmup.progress import warnings_of
@@ -55,10 +55,14 @@ def _startup(members: EngineProcesses) -> list[Stage]:
     return stages
 
 
+def _arena(report: ArenaReport) -> Arena:
+    sizes = report.model_dump(include={"size_bytes", "peak_bytes"})
+    return Arena(**sizes, problem=arena_problem(report), short_of_memory=report.short_of_memory)
+
+
 def _worker(agent: Agent, report: WorkerReport, ready: bool) -> Worker:
     compiled_in_time = agent.record.compiles.get(report.id, report.compiles)
     late = (each for each in report.recent_compiles if each.number > compiled_in_time)
-    laid = report.arena
     return Worker(
         engine=report.engine,
         rank=report.rank,
@@ -72,9 +76,7 @@ def _worker(agent: Agent, report: WorkerReport, ready: bool) -> Worker:
         trend=agent.lookout.trend(report.id) if ready else None,
         memory=report.memory,
         limit_bytes=report.limit_bytes,
-        arena=Arena(size_bytes=laid.size_bytes, peak_bytes=laid.peak_bytes, problem=arena_problem(laid))
-        if laid
-        else None,
+        arena=_arena(report.arena) if report.arena else None,
         late_compile_count=report.compiles - compiled_in_time,
         late_compiles=[LateCompile(name=each.name, seconds=each.seconds) for each in late],
     )

@@ -50,3 +50,5 @@ class PlannedStep:
     # A sweep of kernel variants. Each batch needs a step that holds nothing else. The verifying pass
     # leaves it out, since a kernel that was compiled once stays compiled.
     sweep: bool = False
+    # Its batch was cut down to fit in GPU memory, as `warning` says.
+    short_of_memory: bool = False

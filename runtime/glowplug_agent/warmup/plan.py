@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from glowplug_agent.api.config import Step
 from glowplug_agent.engine import requests
@@ -210,18 +211,21 @@ def _prompt_logprobs(engine: Engine) -> PlannedStep:
 
 
 def _full_batch(engine: Engine) -> PlannedStep:
-    count, warning = _largest_batch(engine), ""
+    count = _largest_batch(engine)
+    step = PlannedStep(Step.FULL_BATCH)
     if count == _prompts_admitted(engine, 2) < engine.max_batch:
         warning = f"Only {count} of {engine.max_batch} sequences were sent. Raise `--max-num-queued-tokens`."
+        step = replace(step, warning=warning)
     elif count < engine.max_batch:
         warning = (
             f"Only {count} of {engine.max_batch} sequences were sent: a full step needs "
             f"{size(engine.needed_bytes)} of GPU memory and {size(engine.room_bytes or 0)} is free. "
             + MEMORY_REMEDY
         )
+        step = replace(step, warning=warning, short_of_memory=True)
     if "generate" not in engine.tasks:
         inputs = [requests.tokens(2, engine.limits.vocab_size)] * count
-        return PlannedStep(Step.FULL_BATCH, [_pooled(engine, inputs)], warning=warning)
+        return replace(step, actions=[_pooled(engine, inputs)])
 
     # The sampler runs an option over the whole batch if one row asks for it, so one row does.
     heaviest = sampler.top_k_option(engine) | TOP_P | PENALTIES
@@ -232,7 +236,7 @@ def _full_batch(engine: Engine) -> PlannedStep:
     batch = Batch(count, sampler.short(engine), sampler.held(engine, **heaviest))
     if count == 1:
         batch = Batch(1, sampler.short(engine, **heaviest))
-    return PlannedStep(Step.FULL_BATCH, [batch], warning=warning, required=True)
+    return replace(step, actions=[batch], required=True)
 
 
 def _with_model(engine: Engine, request: Request) -> Request:

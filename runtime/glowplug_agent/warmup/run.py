@@ -174,4 +174,5 @@ class WarmupRun:
         # The last is of the largest batch, and says the most.
         if warning := step.warning or next(reversed(sent.warnings), ""):
             progress.warn(warning)
+        progress.step.short_of_memory = step.short_of_memory
         return None

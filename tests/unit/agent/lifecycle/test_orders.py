@@ -60,7 +60,7 @@ async def test_order_is_carried_out_once_although_the_agent_restarts(pod):
 
 async def test_pinned_arena_is_tried_again_and_then_fails_with_the_old_baseline(pod):
     before = await pod.warm()
-    pod.engine.laid = pod.engine.laid | {"pinned": True, "size_bytes": 10 * MIB}
+    pod.engine.arena = pod.engine.arena | {"pinned": True, "size_bytes": 10 * MIB}
     counters(pod)["device_frees"] = 7
     order(pod, "Rewarm")
     ended = await receipt(pod)

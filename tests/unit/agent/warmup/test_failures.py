@@ -252,12 +252,12 @@ async def test_pass_that_never_settles_is_ready_with_a_warning(pod):
     ],
 )
 async def test_unsound_arena_is_ready_with_a_warning(pod, laid, expected):
-    pod.new_engine().laid |= laid
+    pod.new_engine().arena |= laid
     assert expected in (await pod.warm()).warnings[0]
 
 
 async def test_arena_that_lacks_only_its_margin_is_no_warning(pod):
-    pod.new_engine().laid["size_bytes"] = 104 * MIB
+    pod.new_engine().arena["size_bytes"] = 104 * MIB
     assert (await pod.warm()).warnings == []
 
 

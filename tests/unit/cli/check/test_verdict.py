@@ -41,6 +41,13 @@ def test_a_check_that_stops_early_is_never_warm_and_keeps_what_was_cold():
     assert found.message.endswith("Gone.")
 
 
+def test_a_failed_path_is_told_from_a_noisy_one_whatever_its_error_says():
+    noisy = report([1500, *QUIET], [150, 150, 900, 150])
+    assert noisy.message.startswith("The first request was slow for p0")
+    failed = judge("http://x", "m", [Timing("p0", "/", QUIET, failed=noisy.paths[0].detail)])
+    assert failed.message.startswith("Requests failed for p0")
+
+
 NOISES = {
     "jitter": lambda rng: rng.expovariate(1 / 60),
     "queueing": lambda rng: rng.uniform(0, 600),

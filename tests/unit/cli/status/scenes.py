@@ -43,17 +43,19 @@ def gpu(kv=59, cached=2.25, outside=1, peak=1.75, problem="", rank=0, counts=Non
         "largest_batch": 1024,
         "history": [Point(age_seconds=age, reserved_bytes=reserved) for age in range(300, 0, -10)],
     }
+    usual["arena"].short_of_memory = fields.pop("short_of_memory", False)
     if host:
         usual["sample"].host = Host(used_bytes=int(host * GIB), limit_bytes=16 * GIB)
         usual["trend"] = Trend(host=Growth(floor_bytes=int(host * GIB)))
     return Worker(engine=0, rank=rank, device=f"cuda:{rank}", **usual | fields)
 
 
-def report(*workers, outcome="Passed", detail="", **fields):
+def report(*workers, outcome="Passed", detail="", short_of_memory=False, **fields):
     steps = [
         StepReport(name="chat", outcome="Passed", seconds=0.1, requests=1),
         StepReport(name="full-batch", outcome=outcome, seconds=2.5, requests=5, detail=detail),
     ]
+    steps[-1].short_of_memory = short_of_memory
     engine = EngineSummary(
         version="0.35.0", models=["m"], tasks=["generate"], max_model_len=512, max_num_seqs=1024, plugin=True
     )

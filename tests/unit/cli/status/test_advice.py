@@ -1,13 +1,13 @@
 import pytest
 
 from glowplug_agent.api.status import Growth, Trend
-from glowplug_agent.warmup.messages import MEMORY_REMEDY
 from glowplug_cli.status.advice import suggestions
 from tests.unit.cli.status.scenes import GIB, gpu, report
 
 KV = "--kv-cache-memory-bytes"
 CRAMPED = {"kv": 61.5, "cached": 1}
-CUT_SHORT = {"outcome": "Warning", "detail": f"Only 512 of 1024 sequences were sent. {MEMORY_REMEDY}"}
+CUT_SHORT = {"outcome": "Warning", "detail": "In any words.", "short_of_memory": True}
+NO_ROOM = {"problem": "In any words.", "short_of_memory": True}
 LEAK = Trend(live=Growth(steady_bytes=GIB))
 
 CLEAR = {
@@ -15,7 +15,7 @@ CLEAR = {
     "half the GPU unused": (report(gpu(kv=20)), f"Wasted {KV}=60928M"),
     "the fuller rank decides": (report(gpu(kv=20), gpu(kv=20, outside=2.5, rank=1)), f"Wasted {KV}=58G"),
     "a batch that did not fill is scaled up": (report(gpu(kv=1, largest_batch=256)), f"Wasted {KV}=55040M"),
-    "no room for the arena": (report(gpu(**CRAMPED, problem=MEMORY_REMEDY)), f"Tight {KV}=60928M"),
+    "no room for the arena": (report(gpu(**CRAMPED, **NO_ROOM)), f"Tight {KV}=60928M"),
     "ran out under traffic": (report(gpu(**CRAMPED, counts={"retries": 3})), f"Tight {KV}=60928M"),
     "the full batch was cut": (report(gpu(**CRAMPED, largest_batch=512), **CUT_SHORT), f"Tight {KV}=58880M"),
     "the KV cache has too little to give": (
