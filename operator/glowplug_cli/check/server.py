@@ -13,6 +13,7 @@ from yarl import URL
 
 from glowplug_agent.api.names import API_KEY_ENV
 from glowplug_agent.engine.http import BUSY, Address, Client, Request, RequestError
+from glowplug_agent.engine.vllm_metrics import read_metrics
 
 CONNECT_SECONDS = 10
 # vLLM closes a connection that has been idle for 5 s.
@@ -134,8 +135,9 @@ class Server:
     async def may_speculate(self) -> bool:
         with contextlib.suppress(RequestError, TimeoutError, ValueError):
             async with asyncio.timeout(CONNECT_SECONDS):
-                metrics = await self._client.get("/metrics")
-            return "vllm:spec_decode" in metrics or "vllm:num_requests_running" not in metrics
+                page = await self._client.get("/metrics")
+            if read_metrics(page, "vllm:num_requests_running"):
+                return bool(read_metrics(page, "vllm:spec_decode"))
         return True
 
     async def time(self, request: Request) -> float:

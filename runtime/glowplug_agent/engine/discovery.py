@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import hashlib
-import re
 import time
 import uuid
 from dataclasses import dataclass
 
+from prometheus_client.utils import floatToGoString
+
 from glowplug_agent.engine.http import Address, Client, RequestError
 from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.engine.plugin_reports import Settings
+from glowplug_agent.engine.vllm_metrics import read_metrics
 
 # Several times the plugin's wait between two tries to connect.
 GRACE_SECONDS = 3.0
 POLL_SECONDS = 1.0
-_STARTED = re.compile(r"^process_start_time_seconds (\S+)$", re.MULTILINE)
+_STARTED = "process_start_time_seconds"
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ async def _answers(client: Client, path: str) -> bool:
 async def _boot_id(client: Client) -> str:
     """With no start time in the engine's metrics, a restarted agent has to warm it again."""
     with contextlib.suppress(RequestError):
-        if started := _STARTED.search(await client.get("/metrics")):
-            return _digest(started[1])
+        for started in read_metrics(await client.get("/metrics"), _STARTED)[_STARTED]:
+            # Spelt as vLLM spells it, so that the id matches the one in a stored record.
+            return _digest(started if isinstance(started, str) else floatToGoString(started))
     return _digest(uuid.uuid4().hex)

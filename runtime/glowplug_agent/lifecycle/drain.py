@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import re
 import time
 
 from glowplug_agent.engine.discovery import Boot
 from glowplug_agent.engine.http import Client, RequestError
+from glowplug_agent.engine.vllm_metrics import read_metrics
 from glowplug_agent.lifecycle.agent import Agent
 
 log = logging.getLogger("glowplug")
@@ -17,7 +17,7 @@ POLL_SECONDS = 0.25
 QUIET_SECONDS = 2.0
 # Streams go on after a pause for new weights. After a longer one, nobody may come to wake the engine.
 PAUSE_SECONDS = 30.0
-_GAUGES = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? (\S+)$", re.MULTILINE)
+_GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
 
 async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
@@ -28,8 +28,9 @@ async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
     # The workers of a multi-node model get no answer here. They end when their leader has drained.
     with contextlib.suppress(RequestError, TimeoutError, ValueError):
         async with asyncio.timeout(5):
-            if gauges := _GAUGES.findall(await client.get("/metrics")):
-                return any(map(float, gauges)), 0
+            page = await client.get("/metrics")
+        if counts := [count for gauge in _GAUGES for count in read_metrics(page, gauge)[gauge]]:
+            return any(counts), 0
     # An engine that does not tell gets the whole time.
     return True, 0
 

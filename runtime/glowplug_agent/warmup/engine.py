@@ -11,6 +11,7 @@ from glowplug_agent.engine import requests
 from glowplug_agent.engine.http import Client, RequestError
 from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.engine.plugin_reports import Limits, Settings
+from glowplug_agent.engine.vllm_metrics import read_metrics
 
 # What the sampler may hold for each logit at once: 16-bit logits, and three 32-bit copies and a mask.
 BYTES_PER_LOGIT = 16
@@ -113,7 +114,7 @@ async def _version(client: Client) -> str:
 
 async def _guess_limits(client: Client) -> Limits:
     with contextlib.suppress(RequestError):
-        return Limits(speculative="vllm:spec_decode" in await client.get("/metrics"))
+        return Limits(speculative=bool(read_metrics(await client.get("/metrics"), "vllm:spec_decode")))
     return Limits()
 
 
