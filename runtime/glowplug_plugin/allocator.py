@@ -16,6 +16,8 @@ ASK_NVML_EVERY = 5
 
 @dataclass(frozen=True)
 class Segment:
+    """One piece of memory that torch took from the device, and splits into blocks."""
+
     address: int
     size: int
     free_blocks: list[int]
@@ -23,13 +25,13 @@ class Segment:
 
     @property
     def releasable(self) -> int:
-        """What emptying the cache gives back. An ordinary segment goes whole, or not at all."""
+        """The bytes that emptying the cache gives back. An ordinary segment goes whole, or not at all."""
         free = sum(self.free_blocks)
         return free if self.expandable or free == self.size else 0
 
 
 class Allocator:
-    """A new thread's current device is 0, so every call names the worker's own."""
+    """Reads and fills one device's cache. Every call names the device: a new thread's default is 0."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
@@ -71,6 +73,7 @@ class Allocator:
         }
 
     def transient_peak(self) -> int:
+        """The most bytes that were allocated on top of the live tensors, since the peak was reset."""
         allocated = self._stats()["allocated_bytes"]["all"]
         return int(allocated["peak"] - allocated["current"])
 
@@ -86,13 +89,13 @@ class Allocator:
         return int(max(0, cached + min(free - OUTSIDE_TORCH_BYTES, below_cap - spare_below_cap)))
 
     def obstacle(self) -> str:
-        """The user's allocator setting under which one large block cannot serve smaller tensors."""
+        """Names the user's allocator setting that rules out an arena, or returns nothing."""
         if torch.cuda.get_allocator_backend() != "native":
             return "backend:cudaMallocAsync"
         return "max_split_size_mb" if self._stats()["max_split_size"] >= 0 else ""
 
     def segments(self) -> list[Segment]:
-        """Those that steps allocate from. CUDA graphs and sleep mode have pools of their own."""
+        """The segments that steps allocate from. CUDA graphs and sleep mode have pools of their own."""
         found = []
         for segment in torch.cuda.memory_snapshot():
             if segment["device"] == self._device.index and not any(segment["segment_pool_id"]):

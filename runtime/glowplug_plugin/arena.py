@@ -1,4 +1,10 @@
-"""The arena: one free block in torch's cache, from which every step's tensors can be cut."""
+"""The arena: one large free block in torch's CUDA cache, from which every step's tensors are cut.
+
+torch keeps freed GPU memory in a cache, but cannot join blocks that it took from the device separately. As
+batches grow it takes ever larger ones, until the GPU is full and it must flush the cache in the middle of a
+step. So the warm-up measures the most that a step needs, allocates one tensor a little larger, and frees it
+at once. The block stays cached, and torch splits and rejoins it without calling the driver.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,21 +28,27 @@ SLACK = 20 * MIB
 
 
 class Arena:
+    """One worker's arena. `engine_peak` is vLLM's own measure of the bytes that a step needs."""
+
     def __init__(self, allocator: "Allocator", engine_peak: int, side_streams: Sequence[Any] = ()) -> None:
         self._side_streams = side_streams
         self._allocator = allocator
         self._peak = engine_peak
         self._extra = 0
-        # The address and size of the last block laid.
+        # The address and size of the last arena.
         self._block = (0, 0)
 
     def prepare(self) -> None:
-        """Starts a warm-up. A buffer that vLLM makes on first use would pin any large cached block."""
+        """Empties the cache as a warm-up begins, while the requests are still small.
+
+        vLLM makes some lasting buffers on first use. One that is cut from a large cached block pins it: torch
+        can then neither free the block nor use it whole.
+        """
         self._allocator.empty_cache()
         self._allocator.reset_peak()
 
     def lay(self, extra: int) -> dict[str, Any]:
-        """Runs between steps. `extra` is what the last arena turned out to lack."""
+        """Allocates the arena, between two steps. `extra` is how many bytes the last one lacked."""
         allocator = self._allocator
         self._peak = max(self._peak, allocator.transient_peak())
         self._extra += extra
@@ -60,6 +72,6 @@ class Arena:
         elif (size := min(wanted, (room - SLACK) // PAGE * PAGE)) > 0:
             self._block = (allocator.cache([size]), size)
             result["size_bytes"] = size
-        # The block itself counted as allocated, and would pass for a step's peak next time.
+        # The arena's own tensor raised torch's peak, which would be taken for a step's next time.
         allocator.reset_peak()
         return result

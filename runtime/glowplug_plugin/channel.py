@@ -1,4 +1,4 @@
-"""The plugin's line to the agent: JSON lines over a Unix socket, on a thread of its own.
+"""The plugin's connection to the agent: JSON lines over a Unix socket, on a thread of its own.
 
 vLLM's threads never touch the socket, so a slow or dead agent cannot hold them up.
 """
@@ -27,7 +27,7 @@ Report = dict[str, Any]
 
 
 class Reporter:
-    """One part of a running engine. It reports once a second, after each command, and on `notify`."""
+    """Reports on one vLLM process to the agent: once a second, after each command, and on `notify`."""
 
     role: str
 
@@ -40,7 +40,7 @@ class Reporter:
         raise NotImplementedError
 
     def obey(self, command: Report) -> None:
-        """Every command is answered by a report, so the plain `report` command needs nothing here."""
+        """Carries out a command. A report follows every command, so `report` needs nothing here."""
 
     def start(self) -> None:
         path = str(Path(os.environ[DIR_ENV], SOCKET_FILE))
@@ -56,19 +56,19 @@ class Reporter:
             Path("/proc/thread-self/comm").write_text(threading.current_thread().name)
         while True:
             try:
-                with socket.socket(socket.AF_UNIX) as line:
-                    line.connect(path)
-                    self._converse(line)
+                with socket.socket(socket.AF_UNIX) as connection:
+                    connection.connect(path)
+                    self._report_and_obey(connection)
             except OSError:
                 pass  # The agent is not there. It may be restarting.
             except Exception as error:
                 safe_hooks.record("channel", error)
             time.sleep(RECONNECT_SECONDS)
 
-    def _converse(self, line: socket.socket) -> None:
+    def _report_and_obey(self, connection: socket.socket) -> None:
         # Not select(), which refuses the high descriptors of a busy server.
         poller = select.poll()
-        poller.register(line, select.POLLIN)
+        poller.register(connection, select.POLLIN)
         poller.register(self._woken, select.POLLIN)
         received, answered = b"", 0
         while True:
@@ -76,11 +76,11 @@ class Reporter:
             report.update(
                 role=self.role, id=self._id, answered=answered, errors=list(safe_hooks.errors.values())
             )
-            line.sendall(json.dumps(report).encode() + b"\n")
+            connection.sendall(json.dumps(report).encode() + b"\n")
             for descriptor, _ in poller.poll(REPORT_SECONDS * 1000):
                 if descriptor == self._woken.fileno():
                     self._woken.recv(4096)
-                elif data := line.recv(4096):
+                elif data := connection.recv(4096):
                     *commands, received = (received + data).split(b"\n")
                     for command in map(json.loads, commands):
                         safe_hooks.attempt("command", self.obey, command)

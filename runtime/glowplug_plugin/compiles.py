@@ -14,6 +14,8 @@ RECENT = 16
 
 
 class Compiles:
+    """The count of this process's compiles, and the latest of them. `watch` installs the hooks."""
+
     def __init__(self) -> None:
         self.count = 0
         self.recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=RECENT)
@@ -54,6 +56,6 @@ class Compiles:
 
 
 def _triton_name(function: Any, _key: Any, _signature: Any, _device: Any, constants: Any, *_: Any) -> str:
-    """The constants tell which variant it was, and so what kind of request needs it."""
+    """Names a kernel with its constants, which tell what kind of request needs this variant."""
     values = (f"{function.arg_names[path[0]]}={value}" for path, value in constants.items())
     return f"{function.__name__}({', '.join(values)})"

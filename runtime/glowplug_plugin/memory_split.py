@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Graphs:
-    """What capture took of the device, how much of that torch holds, and how much of that is tensors."""
+    """The bytes that CUDA graph capture took: in all, reserved by torch, and in tensors."""
 
     total: int = 0
     reserved: int = 0
@@ -21,7 +21,7 @@ class Graphs:
 
 
 def split(counters: Mapping[str, int], held: Holdings, graphs: Graphs) -> dict[str, int] | None:
-    """None if the figures do not add up, as in the middle of a sleep: better absent than wrong."""
+    """Returns the bytes of each part, or None if they do not add up, as in the middle of a sleep."""
     reserved, allocated = counters["reserved_bytes"], counters["allocated_bytes"]
     used = counters["device_used_bytes"]
     named = held.weights + held.kv_cache * held.kv_cache_in_torch + graphs.allocated
@@ -33,7 +33,7 @@ def split(counters: Mapping[str, int], held: Holdings, graphs: Graphs) -> dict[s
         "other_tensors": other,
         "cached": max(0, reserved - named - other - (graphs.reserved - graphs.allocated)),
     }
-    # A sleeping pool takes its odd tensors and its free blocks with it.
+    # torch still counts a sleeping pool. Take it off its own part first, then off the unnamed parts.
     for tag, gone in held.asleep.items():
         own = "graphs" if "graph" in tag else tag
         for name in filter(parts.__contains__, (own, "other_tensors", "cached")):
@@ -46,6 +46,8 @@ def split(counters: Mapping[str, int], held: Holdings, graphs: Graphs) -> dict[s
 
 
 class MemoryBreakdown:
+    """Measures one worker's graph capture, and from then on reports its `split`."""
+
     def __init__(self, worker: Any, allocator: "Allocator") -> None:
         self._worker, self._allocator = worker, allocator
         self._graphs = Graphs()

@@ -1,4 +1,4 @@
-"""This process's own part of a GPU's memory, so that a neighbour's is never blamed on it."""
+"""Asks NVML how much GPU memory this process uses, so that another's is never blamed on it."""
 
 import contextlib
 import importlib
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Processes:
-    """Those on one GPU. Inside a container many drivers list the host's pids, so size tells them apart."""
+    """The processes on one GPU. In a container many drivers list host pids, so ours is found by size."""
 
     def __init__(self, uuid: str) -> None:
         self._handle: Any = None
@@ -29,8 +29,8 @@ class Processes:
         return {}
 
     def own(self, used: Mapping[int, int], reserved: int) -> int | None:
-        """None unless exactly one process can be this one. `reserved` is torch's, at the same moment."""
-        # Only once: asleep, this process uses less than torch has reserved, and a neighbour may not.
+        """Returns this process's bytes in `used`, or None if in doubt. `reserved` is torch's figure."""
+        # Choose only once: while it sleeps, this process uses less than torch has reserved.
         if not self._candidates:
             large = {pid for pid, size in used.items() if size >= reserved}
             self._candidates = {os.getpid()} & large or large

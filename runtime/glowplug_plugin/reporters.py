@@ -18,19 +18,19 @@ from glowplug_plugin.request_counter import RequestCounter
 
 
 def register() -> None:
-    """vLLM calls this in every process, before it is known which kind of process that will be."""
+    """Installs the hooks for every kind of process. vLLM calls this before a process's kind is known."""
     if os.environ.get(DIR_ENV):
-        intake = RequestCounter()
+        counter = RequestCounter()
         safe_hooks.attempt("failure hook", startup_errors.watch_process)
         safe_hooks.attempt("headless hook", vllm_hooks.mark_headless)
-        safe_hooks.attempt("intake hook", vllm_hooks.add_middleware, intake.middleware)
-        safe_hooks.attempt("server hook", vllm_hooks.on_server, lambda *given: Server(intake, *given))
+        safe_hooks.attempt("request counter hook", vllm_hooks.add_middleware, counter.middleware)
+        safe_hooks.attempt("server hook", vllm_hooks.on_server, lambda *given: Server(counter, *given))
         safe_hooks.attempt("core hook", vllm_hooks.on_core, Core, startup_errors.note)
         safe_hooks.attempt("worker hook", vllm_hooks.on_worker, Worker, startup_errors.note)
 
 
 def _now() -> float:
-    """On the clock of a process's start time, which all the engine's processes share."""
+    """Seconds since the host booted, which is the clock of a process's start time."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -39,16 +39,16 @@ def _process_start() -> float:
 
 
 class Server(Reporter):
+    """Reports an API server's settings and in-flight requests, and obeys `drain` and `stop`."""
+
     role = "server"
 
     def __init__(self, intake: RequestCounter, client: Any, settings: Report) -> None:
         super().__init__()
-        self._intake, self._client, self._settings = intake, client, settings
+        self._counter, self._client, self._settings = intake, client, settings
         self._requests = 0
-        self._loop, self._asked, self._stuck = asyncio.get_running_loop(), time.monotonic(), 0.0
-        self._times = (
-            safe_hooks.attempt("clock", lambda: {"process": _process_start(), "server": _now()}) or {}
-        )
+        self._loop, self._reported_at, self._stuck = asyncio.get_running_loop(), time.monotonic(), 0.0
+        self._times = safe_hooks.attempt("clock", lambda: {"process": _process_start(), "server": _now()})
         # Servers share one port, so only a count tells the agent which of them it has reached.
         if settings["servers"] > 1:
             safe_hooks.attempt("request hook", vllm_hooks.on_request, client, self._count)
@@ -57,36 +57,38 @@ class Server(Reporter):
     def _count(self, *_: Any) -> None:
         self._requests += 1
 
-    def _beats(self) -> None:
+    def _loop_ran(self) -> None:
         self._stuck = 0
 
     def obey(self, command: Report) -> None:
         if command["do"] == "drain":
-            self._intake.draining = True
+            self._counter.draining = True
         elif command["do"] == "stop":
             # A shell that is process 1 passes no signal on. Several servers have a parent that outlives them.
             parent = multiprocessing.parent_process()
             os.kill((parent and parent.pid) or os.getpid(), signal.SIGTERM)
 
     def report(self) -> Report:
-        # This thread goes on while the event loop is stuck, and a stuck loop takes no request to count.
-        # It is summed in small parts, since a process that was frozen whole has not been stuck.
+        # A stuck event loop accepts no requests, and so looks idle. This thread still runs, and times it.
+        # Each addition is capped, so that a freeze of the whole process does not count.
         now, stuck = time.monotonic(), self._stuck
-        self._stuck, self._asked = stuck + min(now - self._asked, 2 * REPORT_SECONDS), now
+        self._stuck, self._reported_at = stuck + min(now - self._reported_at, 2 * REPORT_SECONDS), now
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._beats)
+            self._loop.call_soon_threadsafe(self._loop_ran)
         unfinished = safe_hooks.attempt("request count", vllm_hooks.unfinished_requests, self._client) or 0
         return {
             "settings": self._settings,
             "requests": self._requests,
-            "times": self._times,
-            "open": max(self._intake.open, unfinished),
-            "begun": self._intake.begun,
+            "times": self._times or {},
+            "open": max(self._counter.open, unfinished),
+            "begun": self._counter.begun,
             "stuck_seconds": stuck,
         }
 
 
 class Core(Reporter):
+    """Reports whether an engine core is asleep or paused."""
+
     role = "core"
 
     def __init__(self, core: Any) -> None:
@@ -125,6 +127,8 @@ class SharedBatches:
 
 
 class Worker(Reporter):
+    """Reports a worker's memory, steps and compiles, and allocates its arena on command."""
+
     role = "worker"
 
     def __init__(self, worker: Any) -> None:
@@ -132,16 +136,16 @@ class Worker(Reporter):
         self._worker = worker
         self._facts: Report = {}
         self._allocator: Any = None
-        self._accounts: Any = None
+        self._breakdown: Any = None
         self._times: dict[str, float] = {}
         self._arena: Arena | None = None
-        self._laid: Report | None = None
+        self._arena_report: Report | None = None
         self._arenas = 0
         self._room: int | None = None
-        self._compiles, self._company = Compiles(), SharedBatches()
+        self._compiles, self._batches = Compiles(), SharedBatches()
         self._largest_batch = self._batch_since_mark = self._flushes = self._steps = 0
         self._crash = ""
-        # Work that has to be done between two steps. A list, so that two threads need no lock.
+        # Work for the serving thread to do before its next step. A list's append and pop need no lock.
         self._jobs: list[Callable[[], None]] = []
         safe_hooks.attempt("start hook", vllm_hooks.on_start, worker, self._ended, startup_errors.note)
         safe_hooks.attempt("clock", self._ended, "imports")
@@ -149,14 +153,14 @@ class Worker(Reporter):
             from glowplug_plugin.allocator import Allocator
 
             self._allocator = Allocator(device)
-            self._accounts = safe_hooks.attempt("graph hook", MemoryBreakdown, worker, self._allocator)
+            self._breakdown = safe_hooks.attempt("graph hook", MemoryBreakdown, worker, self._allocator)
         vllm_hooks.on_captured(worker, self._captured)
 
     def _ended(self, stage: str) -> None:
         self._times.setdefault(stage, _now())
 
     def _captured(self, *_: Any) -> None:
-        """Nothing starts earlier: a CUDA call from another thread could spoil a graph's capture."""
+        """Starts reporting. Any earlier, a CUDA call from our thread could spoil a graph's capture."""
         if self._facts:
             # Elastic expert parallelism captures again, which empties torch's cache.
             self._flushed()
@@ -165,9 +169,8 @@ class Worker(Reporter):
         self._facts = vllm_hooks.worker_facts(worker)
         safe_hooks.attempt("clock", self._ended, "capture")
         if self._allocator:
-            self._arena = Arena(
-                self._allocator, self._facts["engine_peak_bytes"], vllm_hooks.output_streams(worker)
-            )
+            peak = self._facts["engine_peak_bytes"]
+            self._arena = Arena(self._allocator, peak, vllm_hooks.output_streams(worker))
         self._compiles.watch()
         safe_hooks.attempt("flush hook", vllm_hooks.on_flush, worker, self._flushed)
         safe_hooks.attempt("step hook", vllm_hooks.on_step, worker, self._before_step, self._step_failed)
@@ -176,8 +179,8 @@ class Worker(Reporter):
     def _before_step(self, requests: Collection[str]) -> None:
         self._steps += 1
         batch = len(requests)
-        if self._company.watching:
-            self._company.step(requests)
+        if self._batches.watching:
+            self._batches.step(requests)
         if batch > self._batch_since_mark:
             self._batch_since_mark = batch
             self._largest_batch = max(batch, self._largest_batch)
@@ -189,46 +192,44 @@ class Worker(Reporter):
         self.notify()
 
     def _flushed(self, *_: Any) -> None:
-        # A count, not a flag: the agent may be away for a whole sleep and wake.
+        # The arena is gone with torch's cache. A count lets a restarted agent see a flush that it missed.
         self._flushes += 1
-        self._laid = None
+        self._arena_report = None
         self.notify()
 
     def obey(self, command: Report) -> None:
         arena = self._arena
         if command["do"] == "mark":
-            self._batch_since_mark = self._company.own_batch_since_mark = 0
+            self._batch_since_mark = self._batches.own_batch_since_mark = 0
         elif command["do"] in ("watch", "unwatch"):
-            self._company.watching = command["do"] == "watch"
+            self._batches.watching = command["do"] == "watch"
         elif command["do"] == "prepare" and arena:
             self._jobs[:] = [arena.prepare]
             self._room = self._allocator.room()
         elif command["do"] == "arena" and arena:
-            self._jobs.append(lambda: self._lay(arena, command["extra_bytes"]))
+            self._jobs.append(lambda: self._allocate_arena(arena, command["extra_bytes"]))
 
-    def _lay(self, arena: Arena, extra: int) -> None:
-        self._laid = safe_hooks.attempt("arena", arena.lay, extra)
+    def _allocate_arena(self, arena: Arena, extra: int) -> None:
+        self._arena_report = safe_hooks.attempt("arena", arena.lay, extra)
         self._arenas += 1
 
     def report(self) -> Report:
         counters = self._allocator and safe_hooks.attempt("sample", self._allocator.read)
-        accounts = (
-            counters and self._accounts and safe_hooks.attempt("split", self._accounts.report, counters)
-        )
+        split = counters and self._breakdown and safe_hooks.attempt("split", self._breakdown.report, counters)
         return {
             **self._facts,
-            **(accounts or {}),
+            **(split or {}),
             "times": self._times,
             "steps": self._steps,
             "largest_batch": self._largest_batch,
             "batch_since_mark": self._batch_since_mark,
-            "own_batch_since_mark": self._company.own_batch_since_mark,
-            "shared_steps": self._company.shared_steps,
+            "own_batch_since_mark": self._batches.own_batch_since_mark,
+            "shared_steps": self._batches.shared_steps,
             "flushes": self._flushes,
             "compiles": self._compiles.count,
             "recent_compiles": list(self._compiles.recent),
             "arenas": self._arenas,
-            "arena": self._laid,
+            "arena": self._arena_report,
             "crash": self._crash,
             "room_bytes": self._room,
             "sample": {**host.sample(), "allocator": counters},

@@ -7,6 +7,8 @@ Asgi = Callable[[Any, Any, Any], Awaitable[None]]
 
 
 class RequestCounter:
+    """ASGI middleware that counts the requests in flight (`open`) and ever received (`begun`)."""
+
     def __init__(self) -> None:
         self.open = self.begun = 0
         self.draining = False
@@ -27,7 +29,7 @@ class RequestCounter:
 
 
 def _closing(send: Any) -> Any:
-    """Leaving the Service moves no open connection, so a pooled client would go on sending for ever."""
+    """Adds `Connection: close`. Otherwise a pooled client keeps sending to a pod that left the Service."""
 
     async def closing(message: Any) -> None:
         if message["type"] == "http.response.start":

@@ -11,7 +11,7 @@ errors: dict[str, str] = {}
 
 
 def record(where: str, error: Exception) -> None:
-    """Only the first error of each place is kept: one in a step hook would flood the log."""
+    """Logs and keeps the first error of each place. Repeats from a step hook would flood the log."""
     if where not in errors:
         errors[where] = f"{where}: {type(error).__name__}: {error}"[:300]
         log.warning("glowplug failed in %s. vLLM goes on without that part.", where, exc_info=error)

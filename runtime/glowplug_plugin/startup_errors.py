@@ -77,6 +77,7 @@ REASONS = frozenset(reason for reason, _, _ in _CAUSES)
 
 
 def of_error(error: BaseException) -> tuple[str, str] | None:
+    """Returns the reason and the message for a known error, looking through its causes too."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:
@@ -90,6 +91,7 @@ def of_error(error: BaseException) -> tuple[str, str] | None:
 
 
 def of_usage(complaint: str) -> tuple[str, str]:
+    """Returns the reason and the message for an error from argparse."""
     if found := re.match(r"unrecognized arguments: (--?[A-Za-z][\w.-]{0,63})(?:[ =]|$)", complaint):
         return "BadFlag", f"vLLM does not take `{found[1]}` as it is written. Correct it, or remove it."
     if found := re.match(r"argument (--?[\w-]{1,64})", complaint):
@@ -98,7 +100,7 @@ def of_usage(complaint: str) -> tuple[str, str]:
 
 
 def _write(cause: tuple[str, str] | None) -> None:
-    """The first cause stays: the processes that die after it only know that another did."""
+    """Writes the cause unless there is one already. Processes that die later only know that another did."""
     if cause and (name := os.environ.get(FILE_ENV)):
         with Path(name).open("a") as file:
             if file.tell() == 0:
@@ -110,7 +112,7 @@ def note(error: BaseException) -> None:
 
 
 def watch_process() -> None:
-    """vLLM loads its plugins before it parses its flags."""
+    """Hooks argparse's errors and uncaught ones. vLLM loads its plugins before it parses its flags."""
     if not os.environ.get(FILE_ENV):
         return
     error = argparse.ArgumentParser.error

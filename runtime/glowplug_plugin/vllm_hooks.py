@@ -100,19 +100,19 @@ def add_middleware(middleware: Callable[[Any], Any]) -> None:
 
 
 def mark_headless() -> None:
-    """`vllm serve --headless` tells its workers nothing, so they inherit a variable."""
+    """Sets a variable for the workers to inherit under `vllm serve --headless`, which tells them nothing."""
     serve = sys.modules.get("vllm.entrypoints.cli.serve")
     if hasattr(serve, "run_headless"):
         safe_hooks.watch(serve, "run_headless", before=lambda: os.environ.update({HEADLESS_ENV: "1"}))
 
 
 def unfinished_requests(client: Any) -> int:
-    """Those that the engine has been given. A background response has no HTTP request."""
+    """Counts the requests in the engine. That includes background responses, which have no HTTP request."""
     return int(client.output_processor.get_num_unfinished_requests())
 
 
 def _server_namespaces() -> list[dict[str, Any]]:
-    """The server's parts move between versions, and are called through whichever module imported them."""
+    """Returns the globals of every module that may hold a part of the server. They move between versions."""
     modules = list(sys.modules.items())
     ours = (module for name, module in modules if name == "__main__" or name.startswith("vllm.entrypoints."))
     return [getattr(module, "__dict__", {}) for module in ours]
@@ -146,6 +146,7 @@ def _settings(args: Any, config: Any, tasks: Any) -> dict[str, Any]:
 
 
 def _refused_flag(args: Any, config: Any) -> str:
+    """Names a flag under which the agent cannot warm this vLLM, or returns nothing."""
     if getattr(args, "uds", None):
         return "--uds"
     if args.ssl_certfile and args.ssl_cert_reqs == ssl.CERT_REQUIRED:
@@ -185,7 +186,7 @@ def is_asleep(core: Any) -> bool:
 
 
 def on_worker(callback: Callback, failed: Callback) -> None:
-    """Calls back with the worker instance. Subclasses override without `super()`, so patch that."""
+    """Calls back with the worker instance. Hook that, not its class: subclasses skip `super()`."""
     base = importlib.import_module("vllm.v1.worker.worker_base")
     if not hasattr(base, "WorkerWrapperBase"):
         base = importlib.import_module("vllm.worker.worker_base")  # Up to 0.11.
@@ -272,11 +273,11 @@ def holdings(worker: Any) -> Holdings:
 
 
 def worker_facts(worker: Any) -> dict[str, Any]:
-    """What is fixed once the worker has captured its graphs."""
+    """Returns the part of a worker's report that is fixed once its graphs are captured."""
     parallel = worker.vllm_config.parallel_config
     sampler = getattr(worker.model_runner, "sampler", None)
     return {
-        # A dense model's data-parallel engines each take themselves for rank 0.
+        # With a dense model, `data_parallel_rank` is 0 in every engine.
         "engine": getattr(parallel, "data_parallel_index", parallel.data_parallel_rank),
         "rank": worker.rank,
         "device": str(device_of(worker)),
