@@ -13,7 +13,7 @@ from glowplug_cli.check.server import CheckError, Server
 from glowplug_cli.check.verdict import Report, Timing
 from glowplug_cli.terminal import printable
 
-# A stall that is rare can meet a first request and none of a few later ones. So a close call gets more.
+# A rare stall can hit a first request and miss the few later ones, so a close call gets more samples.
 NOISE_REQUESTS = 100
 NOISE_SECONDS = 15
 # A path that the server's owner has closed is one that it does not offer.
@@ -25,6 +25,8 @@ Progress = Callable[[str, int, int | None], None]
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `glowplug check`."""
+
     model: str | None
     repeats: int
     batch: int
@@ -54,8 +56,8 @@ class _Run:
                 else:
                     timing.failed = printable(str(error))
 
-    async def listen_to_noise(self) -> None:
-        """With the first path that works, which is the plainest."""
+    async def measure_noise(self) -> None:
+        """Samples the server's jitter, with more requests on the first path that works."""
         self._progress("noise", len(self.taken), len(self.taken) + 1)
         path, timing = next(pair for pair in self.taken if pair[1].later)
         end = time.monotonic() + NOISE_SECONDS
@@ -67,6 +69,7 @@ class _Run:
 
 
 async def check(address: Address, tls: ssl.SSLContext, options: Options, progress: Progress) -> Report:
+    """Times every path that the server offers, and judges the timings."""
     model, problem = None, ""
     async with contextlib.aclosing(Server(address, tls, options.timeout)) as server:
         run = _Run(server, options.repeats, progress)
@@ -77,7 +80,7 @@ async def check(address: Address, tls: ssl.SSLContext, options: Options, progres
             rest = paths.followers(target, [timing.name for timing in run.timings if timing.later])
             await run.take(rest, len(run.taken) + len(rest))
             if verdict.is_close(run.timings):
-                await run.listen_to_noise()
+                await run.measure_noise()
         except CheckError as error:
             problem = printable(str(error))
     return verdict.judge(address.url, model and printable(model), run.timings, problem)

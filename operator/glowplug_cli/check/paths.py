@@ -13,6 +13,8 @@ from glowplug_agent.engine.http import Request
 
 @dataclass(frozen=True)
 class Path:
+    """One kind of request to time."""
+
     name: str
     # Called for each request. The client adds a new `cache_salt`, so the prefix cache never helps.
     request: Callable[[], Request]
@@ -22,13 +24,15 @@ class Path:
 
 @dataclass(frozen=True)
 class Target:
+    """What the requests must fit."""
+
     model: str
     may_speculate: bool = False
     batch: int = 1
 
 
 def openers(target: Target) -> list[Path]:
-    """Whether the server answers these tells what else to send, so no first request is spent on asking."""
+    """The first paths to time. Their answers show what else to send, without warming anything unmeasured."""
     model = target.model
     return [
         Path(Step.COMPLETIONS, partial(requests.completion, model)),
@@ -37,6 +41,7 @@ def openers(target: Target) -> list[Path]:
 
 
 def followers(target: Target, answered: Collection[str]) -> list[Path]:
+    """The remaining paths, given which of the `openers` were answered."""
     if not answered:
         return _pooling(target)
     return [*_options(target, answered), *(_chat(target.model) if Step.CHAT in answered else ())]

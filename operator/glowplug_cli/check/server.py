@@ -21,11 +21,11 @@ IDLE_SECONDS = 3
 
 
 class CheckError(Exception):
-    """The check cannot go on. The message is one line, with the cure."""
+    """The check cannot go on. The message is one line, with the remedy."""
 
 
 def address_of(text: str, key: str) -> Address:
-    """No message repeats the URL, which may hold a password."""
+    """Checks the user's URL and key. No error repeats the URL, which may hold a password."""
     try:
         url = URL(text if "://" in text else f"http://{text}")
     except ValueError:
@@ -112,6 +112,7 @@ class Server:
             ) from None
 
     async def model(self, wanted: str | None) -> str:
+        """Returns the model to use: `wanted` if it is served, and by default the first base model."""
         try:
             with self._stopping("/v1/models"):
                 async with asyncio.timeout(self._timeout):
@@ -124,8 +125,8 @@ class Server:
             if wanted:
                 return wanted
             code = f" (it answered {error.status})" if isinstance(error, RequestError) else ""
-            cure = "Check the URL and the key, or give --model"
-            raise CheckError(f"{self._address.url}/v1/models lists no model{code}. {cure}.") from None
+            remedy = "Check the URL and the key, or give --model"
+            raise CheckError(f"{self._address.url}/v1/models lists no model{code}. {remedy}.") from None
         if wanted and wanted not in served:
             raise CheckError(
                 f"The server has no model {wanted}. Give --model one of: {', '.join(served[:8])}."
@@ -133,6 +134,7 @@ class Server:
         return wanted or first
 
     async def may_speculate(self) -> bool:
+        """True unless vLLM's metrics show that speculative decoding is off."""
         with contextlib.suppress(RequestError, TimeoutError, ValueError):
             async with asyncio.timeout(CONNECT_SECONDS):
                 page = await self._client.get("/metrics")
@@ -141,7 +143,7 @@ class Server:
         return True
 
     async def time(self, request: Request) -> float:
-        """In milliseconds, to the end of the answer."""
+        """Sends a request, and returns the milliseconds to the end of its answer."""
         with self._stopping(request.path):
             async with asyncio.timeout(self._timeout):
                 await self._begin()

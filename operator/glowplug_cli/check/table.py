@@ -23,7 +23,7 @@ _AFTERWORD = {
 
 @contextlib.contextmanager
 def progress_bar(console: Console) -> Iterator[Progress]:
-    """Only on a terminal. It is drawn seldom, since drawing takes time from the request that is timed."""
+    """Shows a bar, on a terminal only. It is redrawn seldom, since that slows the request being timed."""
     name = bars.TextColumn("{task.description:16}", markup=False)
     columns = (name, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
     with bars.Progress(

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from glowplug_agent.api.status import Model
 
-# A first request may take as long again as later ones do, within these bounds.
+# A warm first request may take twice as long as later ones. The extra time is kept within these bounds.
 LEAST_MARGIN_MS = 250
 MOST_MARGIN_MS = 2000
 # Noise excuses a delay up to this, and no further: a compile can take about as long.
@@ -21,6 +21,8 @@ BEYOND_DOUBT_MS = 5000
 
 
 class Verdict(StrEnum):
+    """The result for one path, or for the whole check."""
+
     WARM = "warm"
     COLD = "cold"
     UNKNOWN = "unknown"
@@ -32,6 +34,8 @@ EXIT_CODES = {Verdict.WARM: 0, Verdict.COLD: 1, Verdict.UNKNOWN: 2}
 
 @dataclass
 class Timing:
+    """How long each request of one path took, the first included."""
+
     name: str
     route: str
     milliseconds: list[float] = field(default_factory=list)
@@ -49,6 +53,8 @@ class Timing:
 
 
 class PathReport(Model):
+    """One row of the report."""
+
     name: str
     route: str
     verdict: Verdict
@@ -89,7 +95,7 @@ def _margin(timing: Timing) -> float:
 
 
 def is_close(timings: Sequence[Timing]) -> bool:
-    """Whether a verdict hangs on how noisy the server is."""
+    """Whether a verdict depends on how noisy the server is."""
     return any(_margin(each) < _delay(each) < BEYOND_DOUBT_MS for each in timings if each.later)
 
 
@@ -146,7 +152,7 @@ def _conclusion(
 
 
 def judge(url: str, model: str | None, timings: Sequence[Timing], problem: str = "") -> Report:
-    """`problem` is why the check stopped early, if it did."""
+    """Makes the report. `problem` is why the check stopped early, if it did."""
     noise = noise_of(timings)
     rows = [_of_path(timing, noise) for timing in timings]
     verdict, message = _conclusion(rows, timings, noise, problem)

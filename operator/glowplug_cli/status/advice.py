@@ -42,7 +42,7 @@ class _Gpu:
 
 
 def _is_growing(growth: Growth | None) -> bool:
-    """No setting cures a leak, and the figures are about to change."""
+    """Whether memory may be leaking. No setting fixes that, and the figures are about to change."""
     return growth is not None and growth.steady_bytes > GROWTH_BYTES
 
 
@@ -76,7 +76,7 @@ def _gpu(worker: Worker, max_batch: int) -> _Gpu | None:
 
 
 def _flag_size(count: int) -> str:
-    """vLLM reads a capital letter as a power of two."""
+    """Writes a size for a vLLM flag, where a capital letter is a power of two."""
     return f"{count // GIB}G" if count % GIB == 0 else f"{count // MIB}M"
 
 
@@ -121,9 +121,9 @@ def _of_gpus(report: Report) -> Suggestion | None:
         return _fewer_sequences(gpu, max_batch) if cut_short else None
     # Without the full batch, the peak says nothing of what traffic will need.
     proven = full is not None and full.outcome in (Outcome.PASSED, Outcome.WARNING)
-    calm = all(each.has_room_to_give for each in gpus)
+    can_spare = all(each.has_room_to_give for each in gpus)
     wasted = gpu.best_kv - gpu.kv > gpu.total * WASTED_SHARE
-    return _kv_cache(gpu, tight=False) if proven and calm and wasted else None
+    return _kv_cache(gpu, tight=False) if proven and can_spare and wasted else None
 
 
 def _of_host(worker: Worker) -> Suggestion | None:
@@ -145,6 +145,7 @@ def _of_host(worker: Worker) -> Suggestion | None:
 
 
 def suggestions(report: Report) -> list[Suggestion]:
+    """Returns at most one suggestion for a Ready pod's GPUs, and one for its host memory."""
     if not (report.ready and report.workers):
         return []
     # Every worker sees the same container.

@@ -201,7 +201,7 @@ def test_a_url_may_be_written_as_for_a_client(ending):
 
 
 @pytest.mark.parametrize(
-    ("args", "key", "cure"),
+    ("args", "key", "remedy"),
     [
         (["ftp://127.0.0.1"], None, "such as http://localhost:8000"),
         (["http://127.0.0.1:port"], None, "such as http://localhost:8000"),
@@ -215,10 +215,10 @@ def test_a_url_may_be_written_as_for_a_client(ending):
         (["{url}", "--ca-file", __file__], None, "Give a PEM file"),
     ],
 )
-def test_bad_input_gets_one_line_with_the_cure(vllm, args, key, cure):
+def test_bad_input_gets_one_line_with_the_remedy(vllm, args, key, remedy):
     result = check(*(arg.format(url=vllm.url, free=free_port()) for arg in args), key=key)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
-    assert cure in result.stderr
+    assert remedy in result.stderr
     assert "hunter2" not in result.stderr
 
 
