@@ -80,12 +80,12 @@ def test_rising_batch_allocates_again_and_again_without_an_arena(allocator):
 @pytest.mark.parametrize("settings", ["expandable_segments:False", "expandable_segments:True"])
 def test_nothing_is_allocated_after_the_arena(allocator, settings):
     configure(settings)
-    laid = warmed(allocator).lay(0)
+    report = warmed(allocator).lay(0)
     assert growth_in_traffic(allocator) == (0, 0)
-    assert laid["peak_bytes"] < allocator.read()["reserved_bytes"] <= 1.15 * laid["peak_bytes"]
+    assert report["peak_bytes"] < allocator.read()["reserved_bytes"] <= 1.15 * report["peak_bytes"]
 
 
-def test_arena_laid_again_does_not_grow(allocator):
+def test_arena_allocated_again_does_not_grow(allocator):
     arena = warmed(allocator)
     first, reserved = arena.lay(0), allocator.read()["reserved_bytes"]
     assert [arena.lay(0) for _ in range(3)] == [first] * 3
@@ -101,8 +101,8 @@ def test_arena_stays_under_vllms_cap(allocator):
     arena = warmed(allocator)
     torch.cuda.empty_cache()
     cap_at(allocator, 800 * MIB)
-    ooms, laid = allocator.read()["ooms"], arena.lay(0)
-    assert 400 * MIB < laid["size_bytes"] < 800 * MIB < laid["wanted_bytes"]
+    ooms, report = allocator.read()["ooms"], arena.lay(0)
+    assert 400 * MIB < report["size_bytes"] < 800 * MIB < report["wanted_bytes"]
     # A step has the arena in use, so torch cannot give it back to make room for another stream.
     live = block(20 * MIB)
     with torch.cuda.stream(torch.cuda.Stream(DEVICE)):
@@ -115,9 +115,9 @@ def test_arena_stays_under_vllms_cap(allocator):
 def test_arena_leaves_the_device_room(allocator, free):
     arena = Arena(allocator, 1500 * MIB)
     kv_cache = block(torch.cuda.mem_get_info(DEVICE)[0] - free)
-    before, laid = torch.cuda.mem_get_info(DEVICE)[0], arena.lay(0)
+    before, report = torch.cuda.mem_get_info(DEVICE)[0], arena.lay(0)
     assert torch.cuda.mem_get_info(DEVICE)[0] >= min(before, OUTSIDE_TORCH_BYTES)
-    assert (laid["size_bytes"] > 0) == (free > OUTSIDE_TORCH_BYTES)
+    assert (report["size_bytes"] > 0) == (free > OUTSIDE_TORCH_BYTES)
     del kv_cache
 
 

@@ -127,9 +127,9 @@ class Engine:
             with contextlib.suppress(psutil.Error):
                 family = psutil.Process(process.pid).children(recursive=True)
                 process.send_signal(signal.SIGKILL)
-                for member in family:
+                for each in family:
                     with contextlib.suppress(psutil.Error):
-                        member.kill()
+                        each.kill()
             process.wait()
         self._processes.clear()
 

@@ -23,12 +23,12 @@ class StandIn:
         self.arena = dict(reports.LAID)
         self.extras, self.commands = [], []
         self.settings = reports.settings(self.port, ranks) | settings
-        self.server = self._member("server", settings=self.settings, requests=0, open=0, begun=0)
-        self.core = self._member("core", asleep=False, pauses=0)
-        self.workers = [self._member("worker", **reports.worker(rank)) for rank in range(ranks)]
-        self._lines, self._tasks, self._arena_due = {}, [], set()
+        self.server = self._process("server", settings=self.settings, requests=0, open=0, begun=0)
+        self.core = self._process("core", asleep=False, pauses=0)
+        self.workers = [self._process("worker", **reports.worker(rank)) for rank in range(ranks)]
+        self._connections, self._tasks, self._arena_due = {}, [], set()
 
-    def _member(self, role, **fields):
+    def _process(self, role, **fields):
         return {"role": role, "id": uuid.uuid4().hex, "answered": 0, "errors": [], **fields}
 
     async def start(self, *, plugin=True, only=None):
@@ -37,8 +37,10 @@ class StandIn:
         self._runner = web.AppRunner(app, shutdown_timeout=0.01, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
-        members = (only or [self.core, *self.workers, self.server]) if plugin else []
-        self._tasks = [asyncio.create_task(self._connect(member), name=member["id"]) for member in members]
+        processes = (only or [self.core, *self.workers, self.server]) if plugin else []
+        self._tasks = [
+            asyncio.create_task(self._connect(process), name=process["id"]) for process in processes
+        ]
         return self
 
     async def stop(self):
@@ -47,12 +49,12 @@ class StandIn:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._runner.cleanup()
 
-    def disconnect(self, member):
-        next(task for task in self._tasks if task.get_name() == member["id"]).cancel()
+    def disconnect(self, process):
+        next(task for task in self._tasks if task.get_name() == process["id"]).cancel()
 
     def report(self):
-        for member, line in self._lines.values():
-            line.write(json.dumps(member).encode() + b"\n")
+        for process, writer in self._connections.values():
+            writer.write(json.dumps(process).encode() + b"\n")
 
     def set_asleep(self, asleep, *, flush=True):
         self.core |= {"asleep": asleep, "pauses": self.core["pauses"] + 1}
@@ -60,30 +62,30 @@ class StandIn:
             worker |= {"flushes": worker["flushes"] + 1, "arena": None}
         self.report()
 
-    async def _connect(self, member):
+    async def _connect(self, process):
         while True:
             with contextlib.suppress(OSError):
-                reader, line = await asyncio.open_unix_connection(self._socket_path)
-                self._lines[member["id"]] = member, line
-                member["answered"] = 0
+                reader, writer = await asyncio.open_unix_connection(self._socket_path)
+                self._connections[process["id"]] = process, writer
+                process["answered"] = 0
                 try:
-                    line.write(json.dumps(member).encode() + b"\n")
+                    writer.write(json.dumps(process).encode() + b"\n")
                     while command := await reader.readline():
-                        self._obey(member, json.loads(command))
-                        line.write(json.dumps(member).encode() + b"\n")
+                        self._obey(process, json.loads(command))
+                        writer.write(json.dumps(process).encode() + b"\n")
                 finally:
-                    del self._lines[member["id"]]
-                    line.close()
+                    del self._connections[process["id"]]
+                    writer.close()
             await asyncio.sleep(0.02)
 
-    def _obey(self, member, command):
-        member["answered"] = command["number"]
-        if member is self.server:
+    def _obey(self, process, command):
+        process["answered"] = command["number"]
+        if process is self.server:
             self.commands.append(command["do"])
-        if member["role"] == "worker" and command["do"] == "mark":
-            member["batch_since_mark"] = 0
-        elif member["role"] == "worker" and command["do"] == "arena":
-            self._arena_due.add(member["id"])
+        if process["role"] == "worker" and command["do"] == "mark":
+            process["batch_since_mark"] = 0
+        elif process["role"] == "worker" and command["do"] == "arena":
+            self._arena_due.add(process["id"])
             self.extras.append(command["extra_bytes"])
 
     async def _answer(self, request):

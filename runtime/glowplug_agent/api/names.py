@@ -19,6 +19,7 @@ PLUGIN_NAME = "glowplug"
 PLUGIN_SUBDIR = "plugin"
 STATE_FILE = "state.json"
 JOURNAL_FILE = "journal.json"
-# vLLM's preStop hook makes the first and waits until it is gone. Its liveness probe fails on the second.
+# vLLM's preStop hook creates this file, and waits until the agent has drained vLLM and removed it.
 STOPPING_FILE = "stopping"
+# vLLM's liveness probe fails while this file exists.
 RESTART_FILE = "restart"

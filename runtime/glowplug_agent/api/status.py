@@ -31,7 +31,7 @@ class Allocator(Model):
 
     reserved_bytes: int
     allocated_bytes: int
-    # The highest `allocated_bytes` since the arena was laid.
+    # The highest `allocated_bytes` since the arena was allocated.
     allocated_peak_bytes: int
     device_allocs: int
     device_frees: int
@@ -54,6 +54,8 @@ class Host(Model):
 
 
 class Sample(Model):
+    """One reading of a worker's memory."""
+
     host_rss_bytes: int
     # None where the control group cannot be read.
     host: Host | None = None
@@ -62,9 +64,9 @@ class Sample(Model):
 
 
 class Growth(Model):
-    """How the floor of one kind of memory moves. The floor is the least of the last 30 s.
+    """How the floor of one kind of memory has risen. The floor is its minimum over the last 30 s.
 
-    A rise counts only as far as none of it has been given back since.
+    A rise counts only as far as the memory has not fallen again since.
     """
 
     floor_bytes: int = 0
@@ -74,20 +76,20 @@ class Growth(Model):
     # The largest even rise up to now: four times what the floor rose in the weakest quarter of a span.
     # One jump gives 0, and so does growth that has levelled off.
     steady_bytes: int = 0
-    # The same, of the spans of ten minutes or more.
+    # The same, but only over spans of ten minutes or more.
     lasting_bytes: int = 0
-    # The pace of `steady_bytes`, or of `recent_bytes` if that is faster. 0 with no steady rise.
+    # The rate of `steady_bytes`, or of `recent_bytes` if that is faster. 0 with no steady rise.
     bytes_per_second: float = 0
 
 
 class Trend(Model):
-    """What only one-second samples can show. It holds no threshold. What cannot be measured is None."""
+    """What the agent works out from a worker's samples. The operator applies thresholds to it."""
 
     # How long the worker has been watched. It starts again with the agent.
     seconds: float = 0
     # How much of a rise in reserved memory since the baseline is explained by tensors.
     needed_bytes: int | None = None
-    # torch's allocated bytes.
+    # torch's allocated bytes. This and the next two are None where they cannot be measured.
     live: Growth | None = None
     # The worker's own GPU memory, less torch's reserved bytes.
     outside: Growth | None = None
@@ -98,6 +100,8 @@ class Trend(Model):
 
 
 class Phase(StrEnum):
+    """Where the pod's engine is in its life."""
+
     STARTING = "Starting"
     WARMING = "Warming"
     WARM = "Warm"
@@ -109,6 +113,8 @@ class Phase(StrEnum):
 
 
 class Outcome(StrEnum):
+    """The state of one warm-up step."""
+
     PENDING = "Pending"
     RUNNING = "Running"
     PASSED = "Passed"
@@ -118,6 +124,8 @@ class Outcome(StrEnum):
 
 
 class StepReport(Model):
+    """What one warm-up step did."""
+
     name: str
     outcome: Outcome = Outcome.PENDING
     seconds: float = 0
@@ -132,15 +140,19 @@ class StepReport(Model):
 
 
 class WarmupReport(Model):
+    """One warm-up's steps, in order."""
+
     seconds: float = 0
     steps: list[StepReport] = Field(default_factory=list)
 
 
 class Arena(Model):
+    """The free block that the warm-up left in a worker's CUDA cache."""
+
     size_bytes: int
     # The most that a step was seen to need.
     peak_bytes: int
-    # Why the arena is not sound, with the cure. Empty if it is.
+    # What is wrong with the arena, with the remedy. Empty if nothing is.
     problem: str = ""
     # Whether that problem is a lack of GPU memory.
     short_of_memory: bool = Field(default_factory=lambda old: _says_short(old.get("problem", "")))
@@ -176,23 +188,29 @@ class Order(Model):
 
 
 class Receipt(Order):
-    """A Restart is Running from the start of the drain until the next boot is Ready, or has failed."""
+    """An order with its result. A Restart is Running until the next boot is Ready or has failed."""
 
     state: Literal["Running", "Succeeded", "Failed"]
     message: str = ""
 
 
 class LateCompile(Model):
+    """A kernel that was compiled after the pod became Ready."""
+
     name: str
     seconds: float
 
 
 class Point(Model):
+    """One point in the history of a worker's reserved memory."""
+
     age_seconds: float
     reserved_bytes: int
 
 
 class Worker(Model):
+    """One vLLM worker, which has one device. `engine` is its data-parallel index."""
+
     engine: int
     rank: int
     device: str
@@ -217,6 +235,8 @@ class Worker(Model):
 
 
 class EngineSummary(Model):
+    """What the running vLLM serves."""
+
     version: str
     models: list[str]
     tasks: list[str]
@@ -228,13 +248,15 @@ class EngineSummary(Model):
 
 
 class Status(Model):
+    """The whole document."""
+
     version: int = 1
     agent_version: str
     pod_uid: str | None = None
     phase: Phase
     # What /readyz answers. It is true in the phase Failed under `onFailure: Serve`.
     ready: bool
-    # One or two sentences for a person: the running step, or the failure and its cure.
+    # One or two sentences for a person: the running step, or the failure and its remedy.
     message: str
     # Changes whenever the engine restarts.
     boot: str | None = None

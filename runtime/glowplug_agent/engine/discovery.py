@@ -22,6 +22,8 @@ _STARTED = "process_start_time_seconds"
 
 @dataclass(frozen=True)
 class Boot:
+    """One run of vLLM, from its start to its exit. A restart gives a new id."""
+
     id: str
     address: Address
     # None if the plugin did not load in the API server.
@@ -29,7 +31,7 @@ class Boot:
 
     @property
     def headless(self) -> bool:
-        """Its API server is in another pod."""
+        """Whether its API server is in another pod."""
         return not self.address.url
 
 
@@ -45,16 +47,19 @@ def _digest(*parts: str) -> str:
 
 
 class Boots:
+    """Finds the current boot from the plugin's reports, or else by polling the `fallback` address."""
+
     def __init__(self, members: EngineProcesses, fallback: Address | None) -> None:
-        self._members = members
+        self._processes = members
         self._fallback = fallback
         self._without_plugin: Boot | None = None
         self._first_seen = ("", 0.0)
 
     def current(self) -> Boot | None:
-        servers = self._members.servers
+        """Returns the running boot, or None while there is none or its processes are still connecting."""
+        servers = self._processes.servers
         if not servers:
-            workers = self._members.workers
+            workers = self._processes.workers
             if workers and all(worker.headless for worker in workers):
                 return Boot(_digest(*sorted(worker.id for worker in workers)), Address(""))
             return self._without_plugin
@@ -67,7 +72,7 @@ class Boots:
         # Workers on other nodes never connect, nor do those of a vLLM that lacks their hook.
         expected = settings.servers + settings.engines * (1 + settings.ranks)
         waited = time.monotonic() - self._first_seen[1] > GRACE_SECONDS
-        return boot if len(self._members) >= expected or waited else None
+        return boot if len(self._processes) >= expected or waited else None
 
     async def watch_without_plugin(self) -> None:
         """Finds an engine that answers although no API server has reported."""
@@ -79,7 +84,7 @@ class Boots:
                 # A slow answer is a busy engine, and changes nothing.
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(5):
-                        if self._members.servers or not await _answers(client, "/health"):
+                        if self._processes.servers or not await _answers(client, "/health"):
                             self._without_plugin = healthy_since = None
                         elif healthy_since is None:
                             healthy_since = time.monotonic()
@@ -97,7 +102,7 @@ async def _answers(client: Client, path: str) -> bool:
 
 
 async def _boot_id(client: Client) -> str:
-    """With no start time in the engine's metrics, a restarted agent has to warm it again."""
+    """Derives an id from vLLM's start time. Without one it is random, and a restarted agent warms again."""
     with contextlib.suppress(RequestError):
         for started in read_metrics(await client.get("/metrics"), _STARTED)[_STARTED]:
             # Spelt as vLLM spells it, so that the id matches the one in a stored record.

@@ -28,12 +28,16 @@ _OVERLAP = 64
 
 @dataclass(frozen=True)
 class Address:
+    """An engine's base URL and API key."""
+
     url: str
     api_key: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
 class Request:
+    """A JSON body to post to one of the engine's routes."""
+
     path: str
     body: Mapping[str, Any]
     # Where a user's request came from. Ours have no origin, and are kept out of the prefix cache.
@@ -45,6 +49,8 @@ class Request:
 
 
 class RequestError(Exception):
+    """A request failed. `status` is None if there was no answer at all."""
+
     def __init__(self, message: str, status: int | None = None, cause: Exception | None = None) -> None:
         super().__init__(message)
         self.status, self.cause = status, cause
@@ -55,7 +61,7 @@ class RequestError(Exception):
 
 
 async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Tries again while the engine is busy."""
+    """Calls `attempt`, and retries with back-off while the engine's queue is full."""
     for pause in BUSY_PAUSES:
         try:
             return await attempt()
@@ -76,8 +82,9 @@ def _in_pod_session() -> aiohttp.ClientSession:
 
 
 class Client:
+    """Sends requests to one engine. The default session checks no certificate, so it is only for the pod."""
+
     def __init__(self, address: Address, session: aiohttp.ClientSession | None = None) -> None:
-        """Without a `session` no certificate is checked, so an address outside the pod needs one."""
         self._address = address
         self._session = session or _in_pod_session()
         if address.api_key:
@@ -91,7 +98,7 @@ class Client:
             return await response.text()
 
     async def send(self, request: Request, engine: int | None = None) -> int:
-        """Returns the tokens that the answer generated or, from a pooling model, took in."""
+        """Posts, and returns how many tokens were generated or, by a pooling model, taken in."""
         async with self._post(request, engine) as response:
             usage: dict[bytes, bytes] = {}
             window = b""

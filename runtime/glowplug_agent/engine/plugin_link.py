@@ -1,4 +1,4 @@
-"""The agent's end of the socket: the engine's processes that are connected now, and their reports."""
+"""The agent's end of the plugin's Unix socket."""
 
 import asyncio
 import contextlib
@@ -18,18 +18,20 @@ ANSWER_SECONDS = 30
 
 
 @dataclass
-class _Member:
+class _Process:
     report: Envelope
     at: float
 
 
 class EngineProcesses:
+    """The vLLM processes that are connected now, each with its latest report."""
+
     def __init__(self) -> None:
-        self._members: dict[asyncio.StreamWriter, _Member] = {}
-        self._lines: set[asyncio.StreamWriter] = set()
+        self._processes: dict[asyncio.StreamWriter, _Process] = {}
+        self._connections: set[asyncio.StreamWriter] = set()
         self._commands = 0
         self._changed = asyncio.Event()
-        # Why a worker's step raised. It outlives the worker, which is when it is wanted.
+        # The error from a worker's last failed step. It is kept after the worker dies, to explain why.
         self.last_crash = ""
         self.on_worker: Callable[[WorkerReport], None] = lambda _: None
 
@@ -40,40 +42,40 @@ class EngineProcesses:
 
     def close(self) -> None:
         self._server.close()
-        for line in self._lines:
-            line.close()
+        for writer in self._connections:
+            writer.close()
 
-    async def _serve(self, reader: asyncio.StreamReader, line: asyncio.StreamWriter) -> None:
-        self._lines.add(line)
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._connections.add(writer)
         try:
             with contextlib.suppress(OSError, ValueError, asyncio.CancelledError):
                 while data := await reader.readline():
-                    self._take(line, data)
+                    self._receive(writer, data)
         finally:
-            self._lines.discard(line)
-            self._members.pop(line, None)
-            line.close()
-            self._announce()
+            self._connections.discard(writer)
+            self._processes.pop(writer, None)
+            writer.close()
+            self._notify()
 
-    def _take(self, line: asyncio.StreamWriter, data: bytes) -> None:
+    def _receive(self, writer: asyncio.StreamWriter, data: bytes) -> None:
         try:
             report = REPORT.validate_json(data)
         except ValidationError:
             # Keep the last whole report, which goes stale, and take the errors that say why.
             report = Envelope.model_validate_json(data)
             report.errors = report.errors or ["The plugin sent a report that the agent cannot read."]
-            if known := self._members.get(line):
+            if known := self._processes.get(writer):
                 known.report = known.report.model_copy(update=report.model_dump())
-                self._announce()
+                self._notify()
                 return
         if isinstance(report, WorkerReport) and report.crash:
             self.last_crash = report.crash
-        self._members[line] = _Member(report, time.monotonic())
-        self._announce()
+        self._processes[writer] = _Process(report, time.monotonic())
+        self._notify()
         if isinstance(report, WorkerReport):
             self.on_worker(report)
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -81,38 +83,41 @@ class EngineProcesses:
         await self._changed.wait()
 
     def tell(self, do: str, **arguments: int) -> int:
-        """Returns the command's number, and waits for nobody."""
+        """Sends a command to every process without waiting, and returns the command's number."""
         self._commands += 1
-        for line in self._members:
-            line.write(json.dumps({"do": do, "number": self._commands, **arguments}).encode() + b"\n")
+        for writer in self._processes:
+            writer.write(json.dumps({"do": do, "number": self._commands, **arguments}).encode() + b"\n")
         return self._commands
 
     async def command(self, do: str, **arguments: int) -> None:
-        """Returns once each member has obeyed and reported, has left, or has kept silent too long."""
-        number, asked = self.tell(do, **arguments), set(self._members)
+        """Sends a command, and waits until each process has answered or disconnected, or time runs out."""
+        number, asked = self.tell(do, **arguments), set(self._processes)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ANSWER_SECONDS):
-                while any(m.report.answered < number for line, m in self._members.items() if line in asked):
+                while any(
+                    p.report.answered < number for writer, p in self._processes.items() if writer in asked
+                ):
                     await self.changed()
 
     async def refresh(self) -> list[WorkerReport]:
+        """Asks every process for a new report, and returns those of the workers."""
         await self.command("report")
         return self.workers
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._processes)
 
     @property
     def servers(self) -> list[ServerReport]:
-        return [m.report for m in self._members.values() if isinstance(m.report, ServerReport)]
+        return [p.report for p in self._processes.values() if isinstance(p.report, ServerReport)]
 
     @property
     def cores(self) -> list[CoreReport]:
-        return [m.report for m in self._members.values() if isinstance(m.report, CoreReport)]
+        return [p.report for p in self._processes.values() if isinstance(p.report, CoreReport)]
 
     @property
     def workers(self) -> list[WorkerReport]:
-        workers = (m.report for m in self._members.values() if isinstance(m.report, WorkerReport))
+        workers = (p.report for p in self._processes.values() if isinstance(p.report, WorkerReport))
         return sorted(workers, key=lambda worker: (worker.engine, worker.rank))
 
     @property
@@ -121,7 +126,7 @@ class EngineProcesses:
 
     @property
     def errors(self) -> list[str]:
-        return sorted({error for member in self._members.values() for error in member.report.errors})
+        return sorted({error for p in self._processes.values() for error in p.report.errors})
 
     @property
     def asleep(self) -> bool:
@@ -133,13 +138,13 @@ class EngineProcesses:
 
     @property
     def interruptions(self) -> int:
-        """Rises with every sleep, wake, pause and weight update, however short."""
+        """A count that rises with every sleep, wake, pause and weight update, however short."""
         return self.flushes + sum(core.pauses for core in self.cores)
 
     @property
     def longest_silence(self) -> float:
         """Seconds since the quietest process last reported."""
-        return max((time.monotonic() - member.at for member in self._members.values()), default=0)
+        return max((time.monotonic() - p.at for p in self._processes.values()), default=0)
 
     def age(self, report: Envelope) -> float:
-        return time.monotonic() - next(m.at for m in self._members.values() if m.report.id == report.id)
+        return time.monotonic() - next(p.at for p in self._processes.values() if p.report.id == report.id)

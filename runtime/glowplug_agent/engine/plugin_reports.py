@@ -1,4 +1,4 @@
-"""What the plugin's members report. The agent installs the plugin, so the two always match."""
+"""What the plugin reports from each vLLM process. The agent installs the plugin, so the two always match."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,7 @@ from glowplug_agent.api.status import Graphs, MemorySplit, Sample
 
 
 class Limits(BaseModel):
-    """The defaults are for an engine with no plugin: small enough to harm none."""
+    """vLLM's limits on a step. The defaults, used when there is no plugin, are safe for any engine."""
 
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
@@ -24,6 +24,8 @@ class Limits(BaseModel):
 
 
 class Settings(BaseModel):
+    """How vLLM's API server was started."""
+
     version: str
     host: str
     port: int
@@ -44,7 +46,7 @@ class Settings(BaseModel):
 
 
 class Envelope(BaseModel):
-    """All that is left of a report whose making failed."""
+    """The fields of every report. They arrive even if the plugin failed to make the rest."""
 
     id: str
     answered: int
@@ -52,31 +54,39 @@ class Envelope(BaseModel):
 
 
 class ServerReport(Envelope):
+    """The report of an API server."""
+
     role: Literal["server"]
     settings: Settings
     requests: int
-    # When each stage of the start ended, and `process`, when the first began.
+    # When each stage of the start ended. The key `process` is when the process began.
     times: dict[str, float] = {}
-    # Users' requests that are being answered, and that ever came.
+    # Requests in flight, and requests ever received.
     open: int = 0
     begun: int = 0
-    # Since its event loop last ran.
+    # Time since its event loop last ran.
     stuck_seconds: float = 0
 
 
 class CoreReport(Envelope):
+    """The report of an engine core."""
+
     role: Literal["core"]
     asleep: bool
     pauses: int
 
 
 class Compile(BaseModel):
+    """One compiled kernel, numbered in order."""
+
     number: int
     name: str
     seconds: float
 
 
 class ArenaReport(BaseModel):
+    """The result of allocating an arena. `pinned` means that a live tensor kept the old one in place."""
+
     size_bytes: int
     peak_bytes: int
     wanted_bytes: int
@@ -89,6 +99,8 @@ class ArenaReport(BaseModel):
 
 
 class WorkerReport(Envelope):
+    """The report of a worker. Its `since_mark` fields are reset by the `mark` command."""
+
     role: Literal["worker"]
     engine: int
     rank: int

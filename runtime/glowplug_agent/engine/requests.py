@@ -92,7 +92,7 @@ SMALLEST: dict[str, Callable[[str], Request]] = {
 
 
 def tokens(count: int, vocab_size: int, offset: int = 0) -> list[int]:
-    """A prompt of an exact length. Special tokens sit at the two ends of a vocabulary."""
+    """Makes a prompt of exactly `count` token ids, clear of the special ones at a vocabulary's ends."""
     return [vocab_size // 8 + (offset + index) % (vocab_size // 8) for index in range(count)]
 
 

@@ -9,7 +9,7 @@ from glowplug_agent.api import names
 
 
 def install_plugin(shared: Path) -> Path:
-    """Returns the folder for PYTHONPATH. It appears whole or not at all, and is never replaced."""
+    """Copies the plugin atomically, unless it is there already, and returns the folder for PYTHONPATH."""
     target = shared / names.PLUGIN_SUBDIR
     if target.exists():
         return target

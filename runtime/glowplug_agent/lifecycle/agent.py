@@ -22,7 +22,7 @@ from glowplug_agent.warmup.run import WarmupError, WarmupRun
 log = logging.getLogger("glowplug")
 
 TICK_SECONDS = 0.5
-# When a request fails because the engine is dying or falling asleep, the news of that comes just after.
+# The wait after a failed warm-up. If the engine was dying or falling asleep, its report comes just after.
 HINDSIGHT_SECONDS = 0.5
 # A blocked pod holds a GPU, and nothing else would try again. The pause doubles after each failure.
 RETRY_SECONDS, MAX_RETRY_SECONDS = 60.0, 900.0
@@ -32,6 +32,8 @@ SHRUNK_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class Facts:
+    """What the phase depends on, at one moment. `members` counts the connected vLLM processes."""
+
     boot: str | None
     members: int = 0
     flushes: int = 0
@@ -41,15 +43,16 @@ class Facts:
 
 
 def engine_is_whole(facts: Facts, record: Record) -> bool:
-    """A process that reported before is missing while the engine dies, or while it reconnects."""
+    """Whether vLLM runs with all the processes that it was warmed with. Not so as it dies or reconnects."""
     return facts.boot is not None and (facts.boot != record.boot or facts.members >= record.members)
 
 
 def phase_of(facts: Facts, record: Record) -> Phase:
+    """Decides the phase from the engine's present state and the record of its last warm-up."""
     if facts.draining:
         return Phase.DRAINING
     if not engine_is_whole(facts, record):
-        # If the warm-up killed the engine, that stays on show while it starts again.
+        # If the warm-up killed the engine, the phase stays Failed while it starts again.
         return Phase.FAILED if record.failure else Phase.STARTING
     if facts.asleep:
         return Phase.ASLEEP
@@ -61,7 +64,10 @@ def phase_of(facts: Facts, record: Record) -> Phase:
 
 
 class Agent:
-    """The phase is worked out whenever it is asked for, so `/readyz` is never behind the facts."""
+    """Warms the engine and knows the pod's phase, which it works out on each call so that it is never stale.
+
+    `members` are the connected vLLM processes, and `lookout` is the memory tracker.
+    """
 
     def __init__(self, members: EngineProcesses, boots: Boots, config: AgentConfig, shared: Path) -> None:
         self.members, self.boots = members, boots
@@ -70,7 +76,7 @@ class Agent:
         self.record = Record.load(self._record_file)
         self.journal = Journal.load(shared / names.JOURNAL_FILE)
         self.warmup: WarmupRun | None = None
-        # Why the pod must take no requests just now, if there is a reason beside the journal's.
+        # Why the pod is out of the Service for the moment. The journal's `leave` is for good.
         self.hold = ""
         # True while the engine may be hung. Another warm-up would only hide that.
         self.in_doubt = False
@@ -83,18 +89,18 @@ class Agent:
 
     @property
     def draining(self) -> str:
-        """The reason, or nothing."""
+        """Why the pod is out of the Service, or nothing."""
         boot, leave = self.boots.current(), self.journal.leave
         return leave.why if leave and boot and boot.id == leave.boot else self.hold
 
     @property
     def facts(self) -> Facts:
-        boot, members = self.boots.current(), self.members
+        boot = self.boots.current()
         return Facts(
             boot.id if boot else None,
-            len(members),
-            members.flushes,
-            members.asleep,
+            len(self.members),
+            self.members.flushes,
+            self.members.asleep,
             draining=bool(self.draining),
             observing=self._observe_only or bool(boot and boot.headless),
         )
@@ -104,7 +110,7 @@ class Agent:
             self.lookout.add(report.id, report.sample, time.monotonic())
 
     def take_baselines(self) -> None:
-        """The first of each worker stays, so that repairs cannot hide a leak."""
+        """Stores each worker's memory as its baseline. The first is kept too, so no repair hides a leak."""
         record = self.record
         record.baselines = {worker.id: worker.sample for worker in self.members.workers}
         record.first_baselines = {
@@ -131,11 +137,8 @@ class Agent:
             case Phase.STARTING:
                 return "Waiting for vLLM to load the model and capture its graphs."
             case Phase.WARMING:
-                return (
-                    f"Running warm-up step `{self.warmup.progress.step.name}`."
-                    if self.warmup
-                    else "Warming up."
-                )
+                run = self.warmup
+                return f"Running warm-up step `{run.progress.step.name}`." if run else "Warming up."
             case Phase.ASLEEP:
                 return "vLLM is asleep or paused. Wake it by the pod's own address."
             case Phase.DRAINING:
@@ -155,9 +158,8 @@ class Agent:
             phase, boot = self.phase, self.boots.current()
             if phase is not shown:
                 shown = phase
-                log.log(
-                    logging.ERROR if phase is Phase.FAILED else logging.INFO, "%s: %s", phase, self.message
-                )
+                level = logging.ERROR if phase is Phase.FAILED else logging.INFO
+                log.log(level, "%s: %s", phase, self.message)
             if boot is None or self.members.last_crash or engine_is_whole(self.facts, self.record):
                 self._whole_at = time.monotonic()
             elif time.monotonic() - self._whole_at > SHRUNK_SECONDS:
@@ -166,10 +168,8 @@ class Agent:
                 await self._warm(boot)
             elif boot and phase is Phase.FAILED and not self.ready and self._worth_another_try():
                 self._retry_pause = min(2 * self._retry_pause, MAX_RETRY_SECONDS)
-                self._requests_read, self.record = (
-                    self._requests_version(),
-                    Record(compiles=self.record.compiles),
-                )
+                self._requests_read = self._requests_version()
+                self.record = Record(compiles=self.record.compiles)
             else:
                 if boot and phase is Phase.OBSERVING:
                     self._observe(boot)
@@ -191,8 +191,8 @@ class Agent:
 
     def _worth_another_try(self) -> bool:
         due = time.monotonic() - self._last_try > self._retry_pause
-        mended = self._requests_version() != self._requests_read
-        return (due or mended) and not self.in_doubt and engine_is_whole(self.facts, self.record)
+        edited = self._requests_version() != self._requests_read
+        return (due or edited) and not self.in_doubt and engine_is_whole(self.facts, self.record)
 
     async def _tick(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -200,32 +200,31 @@ class Agent:
                 await self.members.changed()
 
     def _requests_version(self) -> int | None:
-        """The kubelet updates a ConfigMap's file in place, so a mended one needs no new pod."""
+        """The requests file's mtime. The kubelet updates a mounted ConfigMap, so a fix needs no new pod."""
         with contextlib.suppress(OSError):
             if self._config.requests_file:
                 return Path(self._config.requests_file).stat().st_mtime_ns
         return None
 
     def _fatal_steps(self, boot: Boot) -> list[str]:
-        """They are forgotten after a boot that lived, since the death may have had another cause."""
+        """The steps that vLLM died in. A boot that survives clears them: the cause may have been another."""
         record = self.record
         return record.fatal_steps if record.failure or record.boot == boot.id else []
 
     async def _warm(self, boot: Boot) -> None:
-        members, began = self.members, self.facts
-        interruptions, members.last_crash = members.interruptions, ""
+        """Runs one warm-up and records the result. A drain or a sleep cancels it, and leaves no record."""
+        processes, began = self.members, self.facts
+        interruptions, processes.last_crash = processes.interruptions, ""
         earlier = self.record if self.record.boot == boot.id and not self.record.failure else None
         self._requests_read, fatal = self._requests_version(), self._fatal_steps(boot)
-        self.warmup = run = WarmupRun(
-            boot, members, self._config, after_flush=earlier is not None, fatal=fatal
-        )
+        self.warmup = run = WarmupRun(boot, processes, self._config, after_flush=bool(earlier), fatal=fatal)
 
         def engine_stopped() -> bool:
             now = self.facts
-            return bool(members.last_crash) or now.boot != began.boot or now.members < began.members
+            return bool(processes.last_crash) or now.boot != began.boot or now.members < began.members
 
         def interrupted() -> bool:
-            return bool(self.draining) or members.asleep or members.interruptions != interruptions
+            return bool(self.draining) or processes.asleep or processes.interruptions != interruptions
 
         task = asyncio.create_task(_failure_of(run))
         try:
@@ -239,12 +238,12 @@ class Agent:
             await asyncio.wait([task])
         if failure:
             await asyncio.sleep(HINDSIGHT_SECONDS)
-        await members.refresh()
+        await processes.refresh()
         self.warmup = None
         if self.draining:
             return
         if engine_stopped():
-            failure = messages.engine_stopped(run.progress.step.name, members.last_crash)
+            failure = messages.engine_stopped(run.progress.step.name, processes.last_crash)
             fatal = [*fatal, run.progress.step.name]
         elif interrupted() or task.cancelled():
             return

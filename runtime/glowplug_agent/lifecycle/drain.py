@@ -15,13 +15,13 @@ log = logging.getLogger("glowplug")
 POLL_SECONDS = 0.25
 # With no request for this long, the routers have stopped sending.
 QUIET_SECONDS = 2.0
-# Streams go on after a pause for new weights. After a longer one, nobody may come to wake the engine.
+# Wait this long for a paused engine: streams resume after a weight update, but a sleep may never end.
 PAUSE_SECONDS = 30.0
 _GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
 
 async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
-    """Whether a request may be open, and a number that changes with each new one."""
+    """Returns whether a request may be in flight, and a number that changes with each new one."""
     if servers := agent.members.servers:
         agent.members.tell("drain")
         return any(server.open for server in servers), sum(server.begun for server in servers)
@@ -31,24 +31,24 @@ async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
             page = await client.get("/metrics")
         if counts := [count for gauge in _GAUGES for count in read_metrics(page, gauge)[gauge]]:
             return any(counts), 0
-    # An engine that does not tell gets the whole time.
+    # With no count of its requests, assume that the engine is busy until the deadline.
     return True, 0
 
 
 async def drain(agent: Agent, boot: Boot, *, settle: float, deadline: float) -> None:
-    """`settle` is how long the news of the pod's leaving may take to reach every node."""
+    """Waits at least `settle` seconds, for every node to drop the endpoint, and at most `deadline`."""
     began = quiet_since = time.monotonic()
-    members, leave = agent.members, agent.journal.leave
+    processes, leave = agent.members, agent.journal.leave
     seen, awake_at = None, began
     steps: list[int] = []
     async with contextlib.aclosing(Client(boot.address)) as client:
-        # A hang gives the boot another reason to leave.
+        # A hang replaces the journal's `leave`, which ends the drain.
         while agent.facts.boot == boot.id and agent.journal.leave is leave:
             busy, count = await _activity(agent, client)
-            now, before, steps = time.monotonic(), steps, [worker.steps for worker in members.workers]
+            now, before, steps = time.monotonic(), steps, [worker.steps for worker in processes.workers]
             if busy or count != seen:
                 quiet_since, seen = now, count
-            if not members.asleep or steps != before:
+            if not processes.asleep or steps != before:
                 awake_at = now
             if now - awake_at > PAUSE_SECONDS:
                 return

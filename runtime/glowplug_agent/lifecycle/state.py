@@ -1,4 +1,4 @@
-"""What outlives the agent, in the shared folder. It holds no key."""
+"""The state that survives a restart of the agent, as files in the shared folder. It holds no API key."""
 
 import contextlib
 import logging
@@ -13,6 +13,8 @@ log = logging.getLogger("glowplug")
 
 
 class Stored(BaseModel):
+    """A model that is kept in a JSON file. A missing or damaged file loads as the defaults."""
+
     @classmethod
     def load(cls, path: Path) -> Self:
         with contextlib.suppress(OSError, ValueError):
@@ -48,7 +50,7 @@ class Record(Stored):
 
 
 class Leave(BaseModel):
-    """A boot that is out of the Service for good."""
+    """Marks a boot as out of the Service for good: it is drained, and then stopped."""
 
     boot: str
     why: str

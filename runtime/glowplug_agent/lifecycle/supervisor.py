@@ -1,4 +1,4 @@
-"""Looks after a sidecar's engine once it runs: carries out orders, drains it, and restarts it if it hangs."""
+"""Supervises a running engine: carries out orders, drains it, and restarts it if it hangs."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ HOOK_SECONDS = 15.0
 MAX_ORDER_BYTES = 4096
 
 STOPPING = "vLLM is shutting down."
-RESTARTING = "vLLM is finishing its requests, and will be restarted to mend its memory."
+RESTARTING = "vLLM is finishing its requests, and will be restarted to repair its memory."
 STALLED = (
     "vLLM has requests and takes no step. It is restarted unless it goes on within `lifecycle.hangSeconds`."
 )
@@ -38,14 +38,14 @@ HUNG = "vLLM had requests and took no step for `lifecycle.hangSeconds`, so it is
 
 
 def _is_held(file: Path) -> bool:
-    """The hook touches its file each second. An older one is of a hook that ended with no agent there."""
+    """Whether the preStop hook is waiting. It touches its file each second, so an old file is a leftover."""
     with contextlib.suppress(OSError):
         return time.time() - file.stat().st_mtime < HOOK_SECONDS
     return False
 
 
 class Supervisor:
-    """Each of its three jobs runs as a task of its own. What it has begun is in the journal."""
+    """Has three loops, each run as a task. Their progress is in the journal, so a new agent resumes it."""
 
     def __init__(self, agent: Agent, config: AgentConfig, shared: Path, order_file: Path | None) -> None:
         self._agent, self._journal, self._config = agent, agent.journal, config
@@ -64,7 +64,7 @@ class Supervisor:
     # Orders
 
     def _read_order(self) -> Order | None:
-        """The file is empty while the pod has no such annotation."""
+        """Reads the pod's order annotation from its downward API file, which is empty if there is none."""
         if self._order_file:
             with contextlib.suppress(OSError, ValueError), self._order_file.open("rb") as file:
                 return Order.model_validate_json(file.read(MAX_ORDER_BYTES))
@@ -80,6 +80,7 @@ class Supervisor:
         log.info("%s %s: %s", receipt.action, state.lower(), message)
 
     async def follow_orders(self) -> None:
+        """Carries out each new order once, and keeps its result in the journal."""
         journal = self._journal
         while True:
             await self._tick()
@@ -107,7 +108,7 @@ class Supervisor:
         elif problem := await rewarm(self._agent, boot, self._config.warmup):
             self._end_order("Failed", problem)
         else:
-            self._end_order("Succeeded", f"Laid an arena of {arena.describe(self._agent.members)}")
+            self._end_order("Succeeded", f"Allocated an arena of {arena.describe(self._agent.members)}")
 
     async def _await_boot(self, receipt: Receipt) -> None:
         agent = self._agent
@@ -119,14 +120,14 @@ class Supervisor:
     # Stopping
 
     async def see_off(self) -> None:
-        """Drains a boot that is leaving, and then has it stopped."""
+        """Drains and stops vLLM when the preStop hook, a Restart order or a hang asks for that."""
         agent, journal = self._agent, self._journal
         stopping, restart = self._shared / names.STOPPING_FILE, self._shared / names.RESTART_FILE
         told = ""
         while True:
             await self._tick()
-            boot, hooked = agent.boots.current(), _is_held(stopping)
-            if boot and hooked and not (journal.leave and journal.leave.boot == boot.id):
+            boot, in_pre_stop = agent.boots.current(), _is_held(stopping)
+            if boot and in_pre_stop and not (journal.leave and journal.leave.boot == boot.id):
                 # A pod that never became Ready has had no users.
                 served = agent.record.boot == boot.id or boot.headless
                 journal.leave = Leave(boot=boot.id, why=STOPPING, drained=not served, stopping=True)
@@ -143,36 +144,37 @@ class Supervisor:
                 await drain(agent, boot, settle=settle, deadline=self._config.lifecycle.drain_seconds)
                 leave.drained = True
                 self._save()
-            elif hooked:
+            elif in_pre_stop:
                 stopping.unlink(missing_ok=True)
                 await asyncio.sleep(SIGNAL_SECONDS)
             elif told != boot.id:
                 told = boot.id
-                # For an engine that cannot obey. Its liveness probe then has the kubelet stop it.
+                # If vLLM is too stuck to obey `stop`, this file fails its liveness probe.
                 restart.touch()
                 agent.members.tell("stop")
 
     # Hangs
 
     async def watch_for_hangs(self) -> None:
+        """Takes a stalled engine out of the Service, and has it restarted after `hangSeconds`."""
         agent, limit = self._agent, self._config.lifecycle.hang_seconds
-        detector, nudge, known = hang_detector.HangDetector(agent.members, limit), None, None
+        detector, probe, known = hang_detector.HangDetector(agent.members, limit), None, None
         try:
             while limit:
                 await self._tick()
                 boot, record, leave = agent.boots.current(), agent.record, self._journal.leave
                 if record is not known:
                     known = record
-                    nudge = probe_request_for(record.engine, self._config.warmup) if record.engine else None
+                    probe = probe_request_for(record.engine, self._config.warmup) if record.engine else None
                 # A warm-up has a time-out of its own, and its compiles may be long.
                 is_leaving = leave and leave.boot == record.boot and leave.drained
-                excused = agent.warmup or agent.members.asleep or is_leaving
-                if boot is None or boot.id != record.boot or nudge is None or excused:
+                exempt = agent.warmup or agent.members.asleep or is_leaving
+                if boot is None or boot.id != record.boot or probe is None or exempt:
                     detector.forget()
                     agent.hold, agent.in_doubt = "", False
                     continue
                 # A warm-up that hung has timed out, and left no request open to show it.
-                share = detector.share(boot, nudge, suspect=bool(record.failure) and not agent.ready)
+                share = detector.share(boot, probe, suspect=bool(record.failure) and not agent.ready)
                 agent.in_doubt = share >= hang_detector.ASK_AT
                 agent.hold = STALLED if share >= hang_detector.LEAVE_AT else ""
                 if share >= 1:

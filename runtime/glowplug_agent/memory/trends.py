@@ -1,4 +1,9 @@
-"""Follows one worker's samples, so that a verdict does not depend on how often anybody scrapes."""
+"""Tracks the floors of each worker's memory, from which the operator tells a leak from load.
+
+Memory jumps up in each step and falls back after it, so one sample says little. The floor is the minimum over
+the last 30 s: what stays in use between steps. Load leaves it flat, and a leak raises it steadily. The agent
+works it out from a sample each second, so a verdict does not depend on the scrape interval.
+"""
 
 import collections
 from bisect import bisect_right
@@ -8,19 +13,24 @@ from typing import Any
 
 from glowplug_agent.api.status import LASTING_SECONDS, Growth, Point, Sample, Trend
 
-# A sample may land in the middle of a step. Of so many, one at least lands between two.
+# Long enough that at least one sample falls between two steps.
 FLOOR_SECONDS = 30
-# A longer silence is a sleep or a stall, in which nothing could be seen to grow.
+# A longer gap between samples is a sleep or a stall, and counts as only this long.
 MAX_GAP_SECONDS = 10
-# The past is kept to within this part of its age, so a year takes some hundreds of points.
+# Points closer together than this share of their age are merged, so a year takes some hundreds of them.
 PRECISION = 1 / 32
 THIN_EVERY_SECONDS = 60
+# `History` keeps half an hour.
 SLOT_SECONDS = 10
 SLOTS = 180
 
 
 class Floor:
-    """For each moment of the past, the least value seen from then until now. That is a rising staircase."""
+    """The floor of one kind of memory, now and in the past.
+
+    `_values[i]` is the minimum of all samples since `_starts[i]`, so both lists ascend. A new sample replaces
+    every value that is not below it: memory that was given back no longer counts as a rise.
+    """
 
     def __init__(self, first: int | None) -> None:
         self._first = first
@@ -55,21 +65,23 @@ class Floor:
         self._thinned = now
 
     def _before(self, seconds: float) -> int:
-        """The floor as it was so long ago, less what has been given back since."""
+        """The floor as it was `seconds` ago, or the lowest since then."""
         return self._values[max(0, bisect_right(self._starts, self._latest - FLOOR_SECONDS - seconds) - 1)]
 
     def _even_rise(self, span: float) -> int:
+        """Four times the rise in the span's flattest quarter: all of a steady leak, and none of one jump."""
         marks = [self._before(span * quarter / 4) for quarter in range(5)]
         return 4 * min(later - earlier for later, earlier in pairwise(marks))
 
     def level(self, now: float) -> int | None:
-        """None if the value is not being measured."""
+        """The present floor, or None if there is no recent sample."""
         return self._before(0) if self._values and now - self._latest <= FLOOR_SECONDS else None
 
     def growth(self, now: float) -> Growth | None:
+        """Sums up the floor's rise, or returns None if there is no recent sample."""
         if (floor := self.level(now)) is None or self._first is None:
             return None
-        # From 19 s up, four spans to each doubling, until the first quarter is before the first sample.
+        # A leak may have begun at any time, so try spans from 19 s to the whole past, four per doubling.
         spans = (LASTING_SECONDS * 2 ** (step / 4) for step in count(-20))
         rises = [(self._even_rise(span), span) for span in takewhile(lambda span: span * 3 / 4 < now, spans)]
         steady, span = max(rises, default=(0, 1))
@@ -96,7 +108,7 @@ def _levels(sample: Sample) -> tuple[int | None, int | None, int | None]:
 
 
 class WorkerTrends:
-    """It lasts for one boot of the engine, or until the agent restarts. No I/O, and no clock."""
+    """One worker's three floors and its peak, for one boot or until the agent restarts. It does no I/O."""
 
     def __init__(self, first: Sample, baseline: Sample) -> None:
         self._floors = self._live, self._outside, self._host = tuple(map(Floor, _levels(first)))
@@ -107,16 +119,16 @@ class WorkerTrends:
         self.rebase(baseline)
 
     def rebase(self, baseline: Sample) -> None:
-        """After a Rewarm, or a sleep and a wake. The floors keep their past, so this hides no leak."""
+        """Takes a new baseline, after a Rewarm or a wake. The floors keep their past, hiding no leak."""
         known = [each.allocator for each in (self._first, baseline) if each.allocator]
-        # A Rewarm resets torch's peak, and lays an arena that still covers the warm-up's.
+        # A Rewarm resets torch's peak, but its arena still covers the warm-up's peak.
         self._peak = self._base_peak = max((each.allocated_peak_bytes for each in known), default=0)
         # A baseline that is taken under load may be in the middle of a step.
         lows = (_levels(baseline)[0], self._live.level(self._seconds))
         self._base_live = min((low for low in lows if low is not None), default=0)
 
     def add(self, sample: Sample, now: float) -> None:
-        """Takes each report of a Ready worker: once a second, and more often while it gets commands."""
+        """Takes a Ready worker's sample: once a second, and more often while it gets commands."""
         if self._last is not None:
             self._seconds += min(now - self._last, MAX_GAP_SECONDS)
         self._last = now
@@ -135,13 +147,13 @@ class WorkerTrends:
             trend.needed_bytes = max(self._peak - self._base_peak, live.floor_bytes - self._base_live)
         if host and host.bytes_per_second and self._limit is not None:
             left = (self._limit - host.floor_bytes) / host.bytes_per_second
-            # The floor of rising memory is as old as its window is long.
+            # While memory rises, the floor lags behind it by the length of its window.
             trend.host_seconds_to_limit = round(max(0, left - FLOOR_SECONDS))
         return trend
 
 
 class History:
-    """The recent course of reserved memory, for a plot where there is no Prometheus."""
+    """The last half hour of reserved memory, for a plot where there is no Prometheus."""
 
     def __init__(self) -> None:
         self._slots: collections.deque[tuple[int, int]] = collections.deque(maxlen=SLOTS)
@@ -159,33 +171,33 @@ class History:
 
 
 class MemoryTracker:
-    """Its arguments called `worker` are the ids of the plugin's members."""
+    """The trends and the history of every worker, by the id in its reports."""
 
     def __init__(self) -> None:
-        self._watches: dict[str, WorkerTrends] = {}
+        self._trends: dict[str, WorkerTrends] = {}
         self._histories: dict[str, History] = {}
 
     def set_baselines(self, baselines: Mapping[str, Sample], first: Mapping[str, Sample]) -> None:
         """Takes new baselines. A worker that is known keeps its past."""
-        old, self._watches = self._watches, {}
+        old, self._trends = self._trends, {}
         for worker, baseline in baselines.items():
-            if watch := old.get(worker):
-                watch.rebase(baseline)
-            self._watches[worker] = watch or WorkerTrends(first.get(worker, baseline), baseline)
-        self._histories = {worker: self._histories.get(worker) or History() for worker in self._watches}
+            if trends := old.get(worker):
+                trends.rebase(baseline)
+            self._trends[worker] = trends or WorkerTrends(first.get(worker, baseline), baseline)
+        self._histories = {worker: self._histories.get(worker) or History() for worker in self._trends}
 
     def follow(self, record: Any) -> None:
         """`set_baselines`, from a warm-up's record."""
         self.set_baselines(record.baselines, record.first_baselines)
 
     def add(self, worker: str, sample: Sample, now: float) -> None:
-        if watch := self._watches.get(worker):
-            watch.add(sample, now)
+        if trends := self._trends.get(worker):
+            trends.add(sample, now)
             if sample.allocator:
                 self._histories[worker].add(sample.allocator.reserved_bytes, now)
 
     def trend(self, worker: str) -> Trend | None:
-        return self._watches[worker].trend() if worker in self._watches else None
+        return self._trends[worker].trend() if worker in self._trends else None
 
     def history(self, worker: str, now: float) -> list[Point]:
         return self._histories[worker].points(now) if worker in self._histories else []

@@ -23,6 +23,8 @@ Reading = Series | float | None
 
 @dataclass(frozen=True)
 class Family(Generic[Source]):
+    """One metric: its name without `glowplug_`, its help text, and how to read it from the status."""
+
     name: str
     description: str
     read: Callable[[Source], Reading]
@@ -46,12 +48,18 @@ def _at(path: str) -> Callable[[object], float | None]:
     return read
 
 
+def _allocator(name: str, description: str) -> Family[Worker]:
+    """A metric that is read from the allocator's field of the same name."""
+    field = name.removeprefix("allocator_").removesuffix("_total")
+    return Family(name, description, _at(f"sample.allocator.{field}"))
+
+
 def _fresh(status: Status) -> list[Worker]:
     return [worker for worker in status.workers if worker.age_seconds < STALE_SECONDS]
 
 
 def _of_the_container(path: str) -> Callable[[Status], float | None]:
-    """Every worker reports on the one container that they share."""
+    """Reads a figure of the container, which every worker reports."""
     read = _at(path)
     return lambda status: max((v for v in map(read, _fresh(status)) if v is not None), default=None)
 
@@ -140,29 +148,20 @@ PER_WORKER: list[Family[Worker]] = [
         _split,
         ("part",),
     ),
-    Family(
-        "device_used_bytes", "GPU memory in use by all processes.", _at("sample.allocator.device_used_bytes")
-    ),
-    Family("device_total_bytes", "GPU memory in all.", _at("sample.allocator.device_total_bytes")),
+    _allocator("device_used_bytes", "GPU memory in use by all processes."),
+    _allocator("device_total_bytes", "GPU memory in all."),
     Family(
         "device_process_used_bytes",
         "GPU memory in use by this worker, if the driver tells.",
         _at("sample.allocator.process_used_bytes"),
     ),
-    Family(
+    _allocator(
         "allocator_reserved_bytes",
         "GPU memory that torch holds, in use or cached. vLLM's extensible KV cache is not in it.",
-        _at("sample.allocator.reserved_bytes"),
     ),
-    Family(
-        "allocator_allocated_bytes",
-        "The part of that in live tensors.",
-        _at("sample.allocator.allocated_bytes"),
-    ),
-    Family(
-        "allocator_allocated_peak_bytes",
-        "The most that was in live tensors since the arena was laid.",
-        _at("sample.allocator.allocated_peak_bytes"),
+    _allocator("allocator_allocated_bytes", "The part of that in live tensors."),
+    _allocator(
+        "allocator_allocated_peak_bytes", "The most that was in live tensors since the arena was allocated."
     ),
     Family(
         "allocator_limit_bytes",
@@ -174,29 +173,13 @@ PER_WORKER: list[Family[Worker]] = [
         "Size of the free block that the warm-up left in torch's cache.",
         _at("arena.size_bytes"),
     ),
-    Family(
-        "allocator_device_allocs_total",
-        "Times torch took memory from the GPU.",
-        _at("sample.allocator.device_allocs"),
+    _allocator("allocator_device_allocs_total", "Times torch took memory from the GPU."),
+    _allocator("allocator_device_frees_total", "Times torch gave memory back to the GPU."),
+    _allocator(
+        "allocator_large_segments_total", "Segments that torch took from the GPU for tensors of over 1 MiB."
     ),
-    Family(
-        "allocator_device_frees_total",
-        "Times torch gave memory back to the GPU.",
-        _at("sample.allocator.device_frees"),
-    ),
-    Family(
-        "allocator_large_segments_total",
-        "Segments that torch took from the GPU for tensors of over 1 MiB.",
-        _at("sample.allocator.large_segments"),
-    ),
-    Family(
-        "allocator_retries_total",
-        "Times torch flushed its cache to find room.",
-        _at("sample.allocator.retries"),
-    ),
-    Family(
-        "allocator_ooms_total", "Allocations that failed even after a flush.", _at("sample.allocator.ooms")
-    ),
+    _allocator("allocator_retries_total", "Times torch flushed its cache to find room."),
+    _allocator("allocator_ooms_total", "Allocations that failed even after a flush."),
     *(
         Family[Worker](
             f"allocator_baseline_{field}",

@@ -50,13 +50,16 @@ def _application(agent: Agent) -> web.Application:
 
 
 def _is_ours(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback, with the sender's own text, for each malformed request."""
+    """Drops the traceback that aiohttp logs for each malformed request, which quotes the sender's text."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 @contextlib.asynccontextmanager
 async def serving(agent: Agent, host: str | None, port: int) -> AsyncIterator[None]:
-    """aiohttp waits for ever for a request's head. Here the oldest connection gives way, so probes get in."""
+    """Serves the routes. Connections are limited in age and number, so that idle ones cannot block probes.
+
+    aiohttp by itself waits for ever for a request's headers.
+    """
     loop = asyncio.get_running_loop()
     logging.getLogger("aiohttp.server").addFilter(_is_ours)
     options = {"access_log": None, "lingering_time": 0, "auto_decompress": False, "max_headers": 32}

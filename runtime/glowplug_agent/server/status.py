@@ -41,9 +41,9 @@ def status_of(agent: Agent, *, history: bool = False) -> Status:
     return status
 
 
-def _startup(members: EngineProcesses) -> list[Stage]:
-    """A stage ends when the slowest process has ended it."""
-    times = [server.times for server in members.servers] + [worker.times for worker in members.workers]
+def _startup(processes: EngineProcesses) -> list[Stage]:
+    """Times the stages of vLLM's start. A stage ends when the slowest process has ended it."""
+    times = [server.times for server in processes.servers] + [worker.times for worker in processes.workers]
     ends = {name: max(at) for name in STAGES if (at := [each[name] for each in times if name in each])}
     began = min((each["process"] for each in times if "process" in each), default=None)
     if began is None:

@@ -1,4 +1,4 @@
-"""What a plan is made of."""
+"""The parts of a plan: steps, and the actions that say how a step's requests are sent."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Together:
 
 @dataclass(frozen=True)
 class Batch:
-    """`size` sequences that the plugin must see in one step: one of `beside`, if given, and `bulk`."""
+    """`size` sequences that must run in one engine step: one `beside`, if given, and the rest `bulk`."""
 
     size: int
     bulk: Request
@@ -24,7 +24,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Beside:
-    """Requests sent one by one, each sharing its step with a streamed one that keeps running."""
+    """Requests sent one by one, each sharing its engine step with the streamed request `running`."""
 
     running: Request
     requests: Sequence[Request]
@@ -35,20 +35,22 @@ Action = Request | Together | Batch | Beside
 
 @dataclass(frozen=True)
 class PlannedStep:
+    """One warm-up step: its actions, and how to treat their errors."""
+
     name: str
     # With no actions, the step is skipped and `note` is the reason.
     actions: Sequence[Action] = ()
     note: str = ""
     warning: str = ""
-    # A refusal fails a required step. Any other is skipped: what no user can ask for is not cold.
+    # If vLLM refuses a request, a required step fails. Other steps skip it, as no user can send it either.
     required: bool = False
     # An error is only a warning. vLLM's parsers for these routes can trip over an answer of two tokens,
     # and that must not hold back a pod that serves everything else.
     tolerant: bool = False
     # Whether its code runs in the API server, so that each of several must get the requests.
     frontend: bool = False
-    # A sweep of kernel variants. Each batch needs a step that holds nothing else. The verifying pass
-    # leaves it out, since a kernel that was compiled once stays compiled.
+    # A sweep compiles each variant of a kernel, so its batches must hold no outside traffic. The verifying
+    # pass leaves it out, since a kernel that was compiled once stays compiled.
     sweep: bool = False
     # Its batch was cut down to fit in GPU memory, as `warning` says.
     short_of_memory: bool = False

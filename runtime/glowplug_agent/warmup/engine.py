@@ -21,6 +21,8 @@ BYTES_PER_HIDDEN_UNIT = 32
 
 @dataclass(frozen=True)
 class Engine:
+    """A running vLLM's models, tasks, limits and free GPU memory."""
+
     version: str
     models: tuple[str, ...]
     adapters: tuple[str, ...]
@@ -45,7 +47,7 @@ class Engine:
 
     @property
     def max_admitted(self) -> int:
-        """Past this many requests at once, vLLM answers 503. Its limit is for all cores together."""
+        """The most requests per core that vLLM queues before it answers 503. Its limit is for all cores."""
         limit = self.limits.max_queued_requests
         return sys.maxsize if limit is None else max(1, limit // self.cores)
 
@@ -55,7 +57,7 @@ class Engine:
 
     @property
     def needed_bytes(self) -> int:
-        """An estimate, where vLLM has not measured."""
+        """The GPU memory that the largest step needs: vLLM's measure, or else an estimate."""
         logits = self.max_batch * self.limits.vocab_size * BYTES_PER_LOGIT
         activations = self.limits.max_num_batched_tokens * self.limits.hidden_size * BYTES_PER_HIDDEN_UNIT
         return self.peak_bytes or max(logits, activations)
@@ -73,7 +75,7 @@ class Engine:
 
 
 async def learn(client: Client, members: EngineProcesses, settings: Settings | None) -> Engine:
-    """Waits until the engine listens, which it does just after the plugin has reported its settings."""
+    """Gathers the facts. It first waits for vLLM to listen, which comes just after the plugin reports."""
     while True:
         try:
             listed = json.loads(await client.get("/v1/models"))["data"]
@@ -119,7 +121,7 @@ async def _guess_limits(client: Client) -> Limits:
 
 
 async def _tasks(client: Client, model: str) -> tuple[str, ...]:
-    """With no plugin to ask, the first kind of request that the engine takes tells what it is for."""
+    """Finds the model's task without the plugin, by trying each kind of request until one is accepted."""
     for task, smallest in requests.SMALLEST.items():
         try:
             await client.send(smallest(model))

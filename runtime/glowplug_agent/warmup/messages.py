@@ -24,6 +24,7 @@ def _or_skip(step: str) -> str:
 
 
 def arena_problem(laid: ArenaReport) -> str:
+    """Says what is wrong with an arena, with the remedy, or returns nothing."""
     if laid.setting:
         return f"`{laid.setting}` in PYTORCH_CUDA_ALLOC_CONF rules out an arena. Remove that setting."
     # An arena that lacks only some of its margin may well do, and the verifying pass shows whether it does.
@@ -47,12 +48,12 @@ def nothing_sent(tasks: Sequence[str]) -> str:
 
 def request_failed(step: str, error: RequestError) -> str:
     if error.status in (401, 403):
-        cure = "Give the agent the engine's key as VLLM_API_KEY."
+        remedy = "Give the agent the engine's key as VLLM_API_KEY."
     elif step in set(Step):
-        cure = f"See vLLM's log{_or_skip(step)}."
+        remedy = f"See vLLM's log{_or_skip(step)}."
     else:
-        cure = "Correct the request." if error.is_refusal else "See vLLM's log."
-    return f"Warm-up failed in step `{step}`: {error}. {cure}"
+        remedy = "Correct the request." if error.is_refusal else "See vLLM's log."
+    return f"Warm-up failed in step `{step}`: {error}. {remedy}"
 
 
 def engine_stopped(step: str, crash: str) -> str:
@@ -60,8 +61,8 @@ def engine_stopped(step: str, crash: str) -> str:
         figures = ". ".join(crash.split(". ")[1:3]).rstrip(".")
         return f"Warm-up ran out of GPU memory in step `{step}` ({figures}). {MEMORY_REMEDY}"
     if crash:
-        cure = f"See its log{_or_skip(step)}."
-        return f"vLLM stopped in warm-up step `{step}`: {crash.splitlines()[0].rstrip('.')}. {cure}"
+        remedy = f"See its log{_or_skip(step)}."
+        return f"vLLM stopped in warm-up step `{step}`: {crash.splitlines()[0].rstrip('.')}. {remedy}"
     return (
         f"vLLM stopped in warm-up step `{step}`. See its log. If it was OOMKilled, raise its memory limit "
         "or lower `--max-num-seqs`."

@@ -1,4 +1,10 @@
-"""Chooses the steps that fit an engine. No I/O: facts in, a plan out."""
+"""Chooses the warm-up steps that fit an engine, and their requests. It does no I/O.
+
+To add a step, name it in `api.config.Step`, write a function here that takes the `Engine` and returns a
+`PlannedStep`, and list that in `_BUILDERS`, whose order is the order of the run. In the function, call
+`_need` for each thing that the engine must have: if one is missing, the step is reported as skipped with that
+reason. Then run `make generate`, since the CRD lists the steps.
+"""
 
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -7,7 +13,7 @@ from dataclasses import replace
 from glowplug_agent.api.config import Step
 from glowplug_agent.engine import requests
 from glowplug_agent.engine.http import Request
-from glowplug_agent.engine.requests import GREEDY, PENALTIES, STREAM, TOP_P, chat, completion
+from glowplug_agent.engine.requests import GREEDY, PENALTIES, STREAM, TEXT, TOP_P, chat, completion
 from glowplug_agent.warmup import sampler
 from glowplug_agent.warmup.actions import Action, Batch, PlannedStep, Together
 from glowplug_agent.warmup.engine import BYTES_PER_LOGIT, Engine
@@ -27,7 +33,10 @@ class NotApplicableError(Exception):
 
 
 def plan(engine: Engine, skip: Collection[Step], own: Sequence[Request]) -> list[PlannedStep]:
-    """Every step that sends requests, small ones first: see `Arena.prepare` for why."""
+    """Returns the steps that send requests, with the user's `own` just before the full batch.
+
+    Small requests come first, so that vLLM makes its lasting buffers before a large block is cached.
+    """
     steps = []
     for name, build in _BUILDERS.items():
         try:
@@ -40,6 +49,7 @@ def plan(engine: Engine, skip: Collection[Step], own: Sequence[Request]) -> list
 
 
 def _need(holds: object, reason: str) -> None:
+    """Skips the step that is being built, for `reason`, unless `holds` is true."""
     if not holds:
         raise NotApplicableError(reason)
 
@@ -50,7 +60,7 @@ def _need_generation(engine: Engine, *, text: bool = False) -> None:
 
 
 def _share(engine: Engine) -> float:
-    """How much of the largest step fits. Running out of memory in a step would kill the engine."""
+    """The share of the largest step that fits in GPU memory. Running out in a step kills the engine."""
     return 1.0 if engine.room_bytes is None else min(1.0, engine.room_bytes / engine.needed_bytes)
 
 
@@ -79,7 +89,7 @@ def _long_prompts(engine: Engine) -> list[list[int]]:
 
 def _completions(engine: Engine) -> PlannedStep:
     _need_generation(engine)
-    prompt = requests.TEXT if engine.tokenizer and engine.max_model_len > 16 else [0]
+    prompt = TEXT if engine.tokenizer and engine.max_model_len > 16 else [0]
     return PlannedStep(Step.COMPLETIONS, [completion(engine.model, prompt)], required=True, frontend=True)
 
 
@@ -89,6 +99,8 @@ def _chat(engine: Engine) -> PlannedStep:
 
 
 def _both_apis(name: Step, for_completions: requests.Options, for_chat: requests.Options) -> "_Builder":
+    """Makes the builder of a step that sends one completion and one chat request, with these options."""
+
     def build(engine: Engine) -> PlannedStep:
         _need_generation(engine, text=True)
         actions = [completion(engine.model, **for_completions), chat(engine.model, **for_chat)]
@@ -105,9 +117,8 @@ def _logprobs(engine: Engine) -> PlannedStep:
 def _other_api(name: Step, make: Callable[..., Request]) -> "_Builder":
     def build(engine: Engine) -> PlannedStep:
         _need_generation(engine, text=True)
-        return PlannedStep(
-            name, [make(engine.model), make(engine.model, stream=True)], frontend=True, tolerant=True
-        )
+        actions = [make(engine.model), make(engine.model, stream=True)]
+        return PlannedStep(name, actions, frontend=True, tolerant=True)
 
     return build
 
@@ -129,23 +140,20 @@ def _images(engine: Engine) -> PlannedStep:
 
 def _embeddings(engine: Engine) -> PlannedStep:
     _need("embed" in engine.tasks, "The model does not make embeddings.")
-    several = requests.embedding(engine.model, [requests.TEXT, "Red."], encoding_format="base64")
+    several = requests.embedding(engine.model, [TEXT, "Red."], encoding_format="base64")
     return PlannedStep(Step.EMBEDDINGS, [requests.embedding(engine.model), several], frontend=True)
 
 
 def _classification(engine: Engine) -> PlannedStep:
     _need("classify" in engine.tasks, "The model does not classify.")
-    actions = [
-        requests.classification(engine.model, texts) for texts in (requests.TEXT, [requests.TEXT, "Red."])
-    ]
+    actions = [requests.classification(engine.model, texts) for texts in (TEXT, [TEXT, "Red."])]
     return PlannedStep(Step.CLASSIFICATION, actions, frontend=True)
 
 
 def _scoring(engine: Engine) -> PlannedStep:
     _need({"embed", "classify", "token_embed", "score"} & set(engine.tasks), "The model does not score.")
-    return PlannedStep(
-        Step.SCORING, [requests.score(engine.model), requests.rerank(engine.model)], frontend=True
-    )
+    actions = [requests.score(engine.model), requests.rerank(engine.model)]
+    return PlannedStep(Step.SCORING, actions, frontend=True)
 
 
 def _sampler_kernels(engine: Engine) -> PlannedStep:
@@ -211,6 +219,7 @@ def _prompt_logprobs(engine: Engine) -> PlannedStep:
 
 
 def _full_batch(engine: Engine) -> PlannedStep:
+    """The largest batch with the costliest sampling options. Its peak memory sizes the arena."""
     count = _largest_batch(engine)
     step = PlannedStep(Step.FULL_BATCH)
     if count == _prompts_admitted(engine, 2) < engine.max_batch:
@@ -244,7 +253,7 @@ def _with_model(engine: Engine, request: Request) -> Request:
 
 
 def _user_requests(engine: Engine, own: Sequence[Request]) -> PlannedStep:
-    """The copies of one request go together, if vLLM admits so many. Single requests go a few at a time."""
+    """Groups the user's requests: copies of one go together if vLLM admits them, others a few at a time."""
     groups: list[list[Request]] = []
     for request in own:
         is_copy = groups and groups[-1][-1].origin == request.origin

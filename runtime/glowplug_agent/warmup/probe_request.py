@@ -1,4 +1,4 @@
-"""An idle worker takes no steps. A nudge is the smallest request that makes it take one."""
+"""The probe request: the smallest request that makes an idle worker take a step."""
 
 import contextlib
 from dataclasses import replace
@@ -13,6 +13,7 @@ from glowplug_agent.warmup.user_requests import load_requests
 
 
 def probe_request_for(engine: EngineSummary, config: Warmup) -> Request | None:
+    """Returns a built-in request for the model's task, or else the user's first, or else None."""
     model = engine.models[0]
     for task, smallest in requests.SMALLEST.items():
         if task in engine.tasks:
@@ -24,6 +25,6 @@ def probe_request_for(engine: EngineSummary, config: Warmup) -> Request | None:
 
 
 def cores_of(members: EngineProcesses) -> dict[int, int | None]:
-    """For each of this pod's data-parallel engines, what aims a request at it. vLLM counts the local ones."""
+    """Maps each local engine to its `X-data-parallel-rank`, which counts local ones. None if it is alone."""
     engines = sorted({worker.engine for worker in members.workers})
     return {engine: place if len(engines) > 1 else None for place, engine in enumerate(engines)}

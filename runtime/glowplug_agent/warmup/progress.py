@@ -14,8 +14,10 @@ ENGINE_STEP = "engine"
 
 
 class Progress:
+    """Holds the report, and the step that is running."""
+
     def __init__(self, members: EngineProcesses) -> None:
-        self._members = members
+        self._processes = members
         self._started = self._step_started = time.monotonic()
         self.step = StepReport(name=ENGINE_STEP)
         self.report = WarmupReport(steps=[self.step])
@@ -25,14 +27,14 @@ class Progress:
 
     @contextlib.asynccontextmanager
     async def running(self, name: str) -> AsyncIterator[None]:
+        """Times the block as the step `name`, counts its compiles, and logs its outcome."""
         self.step = step = self[name]
         step.outcome, self._step_started = Outcome.RUNNING, time.monotonic()
-        compiles = sum(worker.compiles for worker in self._members.workers)
+        compiles = sum(worker.compiles for worker in self._processes.workers)
         try:
             yield
-            step.compiles = max(
-                0, sum(worker.compiles for worker in await self._members.refresh()) - compiles
-            )
+            workers = await self._processes.refresh()
+            step.compiles = max(0, sum(worker.compiles for worker in workers) - compiles)
         except BaseException:
             step.outcome = Outcome.FAILED
             raise

@@ -1,4 +1,4 @@
-"""One warm-up, from the engine's first answer to the pass that proves it."""
+"""Runs one warm-up: inspects the engine, sends the plan's steps, allocates the arena, and verifies."""
 
 import asyncio
 import contextlib
@@ -21,22 +21,23 @@ from glowplug_agent.warmup.sender import Sender
 from glowplug_agent.warmup.user_requests import load_requests
 from glowplug_agent.warmup.verify import Proof
 
-# After a time-out under `onFailure: Serve`, for the arena alone.
+# The extra time for the arena, after a time-out under `onFailure: Serve`.
 LAST_SECONDS = 30
-# After a lost connection. If the engine is dead, the run is cancelled by then, and in the right step.
+# The wait after a lost connection. If vLLM has died, the run is cancelled in the step that killed it.
 DYING_SECONDS = 1.5
-# Of the time-out, for each kernel sweep to get past requests from outside.
+# The share of the time-out that each kernel sweep may spend on repeats because of outside traffic.
 OUTSIDE_TRAFFIC_SHARE = 1 / 8
 
 
 class WarmupError(Exception):
-    """The message names the step, the figures and the cure."""
+    """The warm-up failed. The message names the step, the figures and the remedy."""
 
 
 class WarmupRun:
-    """`after_flush` keeps to the arena and the proof: a sleep loses torch's cache, and keeps the kernels.
+    """One warm-up of one boot.
 
-    `fatal` names the steps that the engine died in when it last started.
+    With `after_flush`, only `arena` and `verify` run: a sleep empties torch's cache, but keeps the compiled
+    kernels. `fatal` names the steps that vLLM died in when it last started.
     """
 
     def __init__(
@@ -48,11 +49,11 @@ class WarmupRun:
         after_flush: bool,
         fatal: Collection[str],
     ) -> None:
-        self._boot, self._members, self._config = boot, members, config
+        self._boot, self._processes, self._config = boot, members, config
         self._after_flush = after_flush
         # A pod that will serve whatever happens gets all of the warm-up that it can take.
-        self._goes_on = config.on_failure == "Serve"
-        self._fatal = fatal if self._goes_on else ()
+        self._serves_anyway = config.on_failure == "Serve"
+        self._fatal = fatal if self._serves_anyway else ()
         self._failures: list[str] = []
         self._proof: Proof | None = None
         self.progress = Progress(members)
@@ -67,15 +68,15 @@ class WarmupRun:
             except TimeoutError:
                 step = self.progress.step
                 self._failures.append(messages.timed_out(step.name, seconds, step.seconds))
-                await self._lay_at_least_the_arena()
+                await self._allocate_arena_anyway()
             except RequestError as error:
                 self._failures.append(messages.request_failed(self.progress.step.name, error))
         if self._failures:
             raise WarmupError(self._failures[0])
 
-    async def _lay_at_least_the_arena(self) -> None:
-        """The warm-up began by emptying torch's cache, and must not leave the engine worse than stock."""
-        if self._goes_on and self._proof and self.progress[Step.ARENA].outcome is Outcome.PENDING:
+    async def _allocate_arena_anyway(self) -> None:
+        """Allocates the arena after a time-out, if the pod will serve. The warm-up has emptied its cache."""
+        if self._serves_anyway and self._proof and self.progress[Step.ARENA].outcome is Outcome.PENDING:
             with contextlib.suppress(TimeoutError, RequestError):
                 async with asyncio.timeout(LAST_SECONDS):
                     await self._measured_step(Step.ARENA, self._proof.arena)
@@ -83,24 +84,20 @@ class WarmupRun:
     async def _stages(self, client: Client) -> None:
         progress, own = self.progress, self._own_requests()
         async with progress.running(ENGINE_STEP):
-            self.engine = engine = await self._meet(client)
-        sender = Sender(client, self._members, engine, self._config.timeout_seconds * OUTSIDE_TRAFFIC_SHARE)
+            self.engine = engine = await self._inspect_engine(client)
+        sender = Sender(client, self._processes, engine, self._config.timeout_seconds * OUTSIDE_TRAFFIC_SHARE)
         steps = plan(engine, self._config.skip, own)
         first = [] if self._after_flush else steps
         names = (*(step.name for step in first), Step.ARENA, Step.VERIFY)
         progress.report.steps += (StepReport(name=name) for name in names)
-        self._proof = proof = Proof(
-            self._members, sender, progress, probe_request_for(engine.summary(), self._config)
-        )
+        probe = probe_request_for(engine.summary(), self._config)
+        self._proof = proof = Proof(self._processes, sender, progress, probe)
 
         for step in first:
             await self._step(step.name, partial(self._send, sender, step))
         if first and not self._failures and not any(step.requests for step in progress.report.steps):
             progress.warn(messages.nothing_sent(engine.tasks), ENGINE_STEP)
-        broken = {
-            *self._fatal,
-            *(step.name for step in progress.report.steps if step.outcome is Outcome.FAILED),
-        }
+        broken = {*self._fatal, *(s.name for s in progress.report.steps if s.outcome is Outcome.FAILED)}
         await self._measured_step(Step.ARENA, proof.arena)
         repeated = [step for step in steps if not step.sweep and step.name not in broken]
         await self._measured_step(Step.VERIFY, partial(proof.verify, repeated))
@@ -110,18 +107,18 @@ class WarmupRun:
             return load_requests(self._config)
         except InputError as error:
             self._failures.append(f"Warm-up failed in step `{USER_STEP}`: {error}")
-            if not self._goes_on:
+            if not self._serves_anyway:
                 raise WarmupError(self._failures[0]) from None
             return []
 
-    async def _meet(self, client: Client) -> Engine:
+    async def _inspect_engine(self, client: Client) -> Engine:
         settings, progress = self._boot.settings, self.progress
         if settings and settings.refused_flag:
             raise WarmupError(
                 f"glowplug cannot warm a vLLM that has `{settings.refused_flag}`. Remove that flag."
             )
-        engine = await learn(client, self._members, settings)
-        workers = self._members.workers
+        engine = await learn(client, self._processes, settings)
+        workers = self._processes.workers
         if not workers:
             progress.warn(messages.NO_PLUGIN)
             return engine
@@ -145,7 +142,7 @@ class WarmupRun:
                 else:
                     await work()
         except RequestError as error:
-            if not self._goes_on or self._members.last_crash:
+            if not self._serves_anyway or self._processes.last_crash:
                 raise
             if error.status is None:
                 await asyncio.sleep(DYING_SECONDS)
@@ -155,7 +152,7 @@ class WarmupRun:
         async def if_possible() -> None:
             if name in self._config.skip:
                 self.progress.skip(SKIPPED_BY_USER)
-            elif not self._members.workers:
+            elif not self._processes.workers:
                 self.progress.skip("It needs the plugin.")
             else:
                 await work()
@@ -171,7 +168,7 @@ class WarmupRun:
             return progress.skip(f"{sent.refusals[0]}.")
         refused = f"{len(sent.refusals)} refused: {sent.refusals[0]}." if sent.refusals else ""
         progress.step.detail = f"{step.note} {refused}".strip()
-        # The last is of the largest batch, and says the most.
+        # The last warning is about the largest batch, so it is the most useful.
         if warning := step.warning or next(reversed(sent.warnings), ""):
             progress.warn(warning)
         progress.step.short_of_memory = step.short_of_memory

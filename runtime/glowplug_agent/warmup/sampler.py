@@ -24,16 +24,17 @@ MAX_PAIRED_LOGPROBS = 20
 
 
 def short(engine: Engine, **options: object) -> Request:
+    """A completion with a prompt of two tokens."""
     return requests.completion(engine.model, requests.tokens(2, engine.limits.vocab_size), **options)
 
 
 def held(engine: Engine, **options: object) -> Request:
-    """A request that runs until it is closed, or for long enough."""
+    """A streamed completion that is long enough to keep running until it is closed."""
     return short(engine, max_tokens=min(1024, engine.max_model_len - 2), stream=True, **options)
 
 
 def top_k_option(engine: Engine) -> Options:
-    """On the CPU, vLLM 0.32 reads a draft's top-k from memory that it never wrote, and dies."""
+    """Top-k, unless the engine may speculate on a CPU, where vLLM 0.32 reads unwritten memory and dies."""
     maybe_cpu = engine.cpu or not engine.measured
     return {} if engine.limits.speculative and maybe_cpu else TOP_K
 
@@ -46,7 +47,7 @@ def _one_of_each(values: Iterable[int], variant: Callable[[int], Hashable]) -> l
 
 
 def _width_variant(logprobs: int) -> Hashable:
-    """A row holds the sampled token and its logprobs, padded to a power of two."""
+    """Identifies the logprobs kernel's variant. A row is the token and its logprobs, padded to 2**n."""
     return logprobs.bit_length(), (logprobs + 1) % 16 == 0
 
 
@@ -60,6 +61,7 @@ def logprob_counts(engine: Engine) -> list[int]:
 
 
 def kernel_batches(engine: Engine, largest: int) -> list[Action]:
+    """Covers each sampling option alone, and top-p and top-k in batches of up to `largest`."""
     token = requests.tokens(1, engine.limits.vocab_size)[0]
     top_k = top_k_option(engine)
     # With a temperature of 0 or 1 and nothing else, the logits stay in the model's own type.
@@ -82,7 +84,7 @@ def kernel_batches(engine: Engine, largest: int) -> list[Action]:
 
 
 def token_id_batches(engine: Engine) -> list[Action]:
-    """`logprob_token_ids` has a variant for each width, and for each `logprobs` of another request."""
+    """Covers `logprob_token_ids`: each width, beside each `logprobs` that another request may ask for."""
 
     def widths(logprobs: int) -> list[Request]:
         def variant(ids: int) -> Hashable:
@@ -101,26 +103,16 @@ def token_id_batches(engine: Engine) -> list[Action]:
 
 
 def draft_batches(engine: Engine, largest: int) -> list[Action]:
-    """Drafts have a sampler of their own. One token, again and again, gets a draft from any method."""
+    """Covers the sampler of speculative drafts. One repeated token gets a draft from any method."""
     [token] = requests.tokens(1, engine.limits.vocab_size)
     length = min(16, engine.max_model_len // 2)
 
     def repeating(**options: object) -> Request:
-        prompt = [token] * length
-        return requests.completion(
-            engine.model, prompt, max_tokens=length, allowed_token_ids=[token], **options
-        )
+        only = {"max_tokens": length, "allowed_token_ids": [token]}
+        return requests.completion(engine.model, [token] * length, **only, **options)
 
     logprobs = {"logprobs": most_logprobs(engine, 5)}
-    alone: list[Options] = [
-        GREEDY,
-        {},
-        SEEDED,
-        TOP_P,
-        top_k_option(engine) | TOP_P,
-        PENALTIES,
-        logprobs,
-        GREEDY | logprobs,
-    ]
+    alone: list[Options] = [GREEDY, {}, SEEDED, TOP_P, top_k_option(engine) | TOP_P, PENALTIES]
+    alone += [logprobs, GREEDY | logprobs]
     mixed = [repeating(**options) for options in alone[:largest]]
     return [*(repeating(**options) for options in alone), Together(mixed)]

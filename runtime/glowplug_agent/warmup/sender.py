@@ -19,8 +19,8 @@ PROMPTS_PER_REQUEST = 256
 FILL_TRIES = 3
 # The kernel picks the API server, so reaching each one is a matter of trying.
 TRIES_PER_SERVER = 16
-# The tokens added to a batch's answers at each try for a step with no request from outside in it.
-# An answer that outlasts those requests meets a gap between them.
+# The tokens added to a batch's answers on each repeat. Longer answers are likelier to reach a gap in the
+# outside traffic.
 ALONE_TOKENS = (0, 8, 24, *[64] * 9)
 OUTSIDE_TRAFFIC = (
     "Requests from outside kept joining its batches, so some kernels may still be cold. "
@@ -28,18 +28,20 @@ OUTSIDE_TRAFFIC = (
 )
 
 
-class _CrowdedError(Exception):
-    pass
+class _SharedBatchError(Exception):
+    """Outside traffic joined a batch on every try."""
 
 
 @dataclass
 class Sent:
+    """What went wrong in a step without failing it."""
+
     refusals: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 async def _all(work: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """Raises the first error, and leaves none of the rest running."""
+    """Runs all at once. The first error is raised, and cancels the rest."""
     # Not a TaskGroup: before Python 3.13 its errors stop an enclosing time-out from being one.
     tasks = [asyncio.create_task(each) for each in work]
     try:
@@ -50,12 +52,13 @@ async def _all(work: Iterable[Coroutine[Any, Any, None]]) -> None:
 
 
 class Sender:
+    """Sends the steps of one warm-up. Outside traffic may prolong a sweep by `spare_seconds`."""
+
     def __init__(
         self, client: Client, members: EngineProcesses, engine: Engine, spare_seconds: float
     ) -> None:
-        """`spare_seconds` is how long requests from outside may prolong a sweep."""
         self._spare_seconds = spare_seconds
-        self._client, self._members, self._engine = client, members, engine
+        self._client, self._processes, self._engine = client, members, engine
         self._cores: list[int | None] = list(range(engine.cores)) if engine.cores > 1 else [None]
         # For each batch size, how long the answers had to be for it to fill, and how far it filled.
         self._lengths: dict[int, int] = {}
@@ -70,23 +73,23 @@ class Sender:
         return self._sent
 
     def _shared_steps(self) -> int:
-        return sum(worker.shared_steps for worker in self._members.workers)
+        return sum(worker.shared_steps for worker in self._processes.workers)
 
     async def _sweep(self, step: PlannedStep) -> None:
-        """Asking the plugin after each batch is slow, so that is kept for a sweep that had company."""
+        """Sends a sweep. If outside traffic shared a batch, repeats it slowly, checking each batch."""
         try:
-            await self._members.command("watch")
+            await self._processes.command("watch")
             before = self._shared_steps()
             await self._each(step, self._act)
-            await self._members.refresh()
+            await self._processes.refresh()
             if self._shared_steps() > before:
                 self._sent.refusals.clear()
                 async with asyncio.timeout(self._spare_seconds):
                     await self._each(step, self._act_alone)
-        except (_CrowdedError, TimeoutError):
+        except (_SharedBatchError, TimeoutError):
             self._sent.warnings.append(OUTSIDE_TRAFFIC)
         finally:
-            self._members.tell("unwatch")
+            self._processes.tell("unwatch")
 
     async def _each(self, step: PlannedStep, act: Callable[[Action], Awaitable[None]]) -> None:
         for action in step.actions:
@@ -107,15 +110,15 @@ class Sender:
                 self._sent.refusals.append(self._refused[id(action)])
 
     async def _on_each_server(self, action: Action) -> None:
-        if len(self._members.servers) < 2:
+        if len(self._processes.servers) < 2:
             return await self._act(action)
-        await self._members.refresh()
-        before = {server.id: server.requests for server in self._members.servers}
+        await self._processes.refresh()
+        before = {server.id: server.requests for server in self._processes.servers}
         for attempt in range(TRIES_PER_SERVER * len(before)):
             # An idle server can take every connection, so later tries come several at once.
             await _all(self._act(action) for _ in range(min(attempt + 1, 2 * len(before))))
-            await self._members.refresh()
-            missed = sum(server.requests == before.get(server.id) for server in self._members.servers)
+            await self._processes.refresh()
+            missed = sum(server.requests == before.get(server.id) for server in self._processes.servers)
             if not missed:
                 return None
         self._sent.warnings.append(f"{missed} of {len(before)} API servers got none of its requests.")
@@ -149,14 +152,15 @@ class Sender:
         await self._act(Beside(running, [longer]) if running else longer)
 
     async def _alone(self, rows: int, length: int, send: Callable[[int], Awaitable[None]]) -> None:
+        """Repeats `send` with longer answers until its `rows` have a step with no outside traffic."""
         for more in ALONE_TOKENS:
-            await self._members.command("mark")
+            await self._processes.command("mark")
             before = self._shared_steps()
             await send(min(length + more, self._engine.max_model_len - 2))
-            own = min((worker.own_batch_since_mark for worker in await self._members.refresh()), default=0)
+            own = min((worker.own_batch_since_mark for worker in await self._processes.refresh()), default=0)
             if own >= rows or self._shared_steps() == before:
                 return
-        raise _CrowdedError
+        raise _SharedBatchError
 
     async def _send(self, requests: Iterable[Request]) -> None:
         await _all(self._send_one(request, core) for request in requests for core in self._cores)
@@ -183,16 +187,16 @@ class Sender:
         await _all(self._send_batch(batch, length, core) for core in self._cores)
 
     async def _fill(self, batch: Batch) -> None:
-        """A batch fills only if its first answers are still running when its last requests arrive."""
+        """Sends a batch, with longer answers each time, until all its sequences run in one step."""
         longest = self._engine.max_model_len - 2
         # Pipeline stages share the running sequences between them.
         target = batch.size // self._engine.limits.pipeline_stages
         length = min(longest, self._lengths.get(batch.size, 4 + batch.size // 32))
         reached = 0
         for _ in range(FILL_TRIES):
-            await self._members.command("mark")
+            await self._processes.command("mark")
             await self._send_batches(batch, length)
-            before, workers = reached, await self._members.refresh()
+            before, workers = reached, await self._processes.refresh()
             reached = min((worker.batch_since_mark for worker in workers), default=target)
             self._lengths[batch.size], self._filled[batch.size] = length, min(reached, target)
             if reached >= target:

@@ -1,4 +1,8 @@
-"""The last two steps: the arena, and the pass that must allocate and compile nothing."""
+"""The warm-up's last two steps, `arena` and `verify`.
+
+`arena` has each worker allocate its arena. `verify` then repeats the warm-up's requests. The engine is warm
+if that pass takes no memory from the device and compiles no kernel.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,12 +19,12 @@ from glowplug_agent.warmup.progress import Progress
 from glowplug_agent.warmup.sender import Sender
 
 VERIFY_PASSES = 4
-# Less growth than this is another stream's or the small pool's, which a larger arena would not serve.
+# Less growth than this comes from another stream or from torch's small pool, where no arena helps.
 REGROW_BYTES = 64 << 20
 
 
 class Change:
-    """What one worker did between two of its reports."""
+    """What one worker allocated and compiled between two of its reports."""
 
     def __init__(self, before: WorkerReport, after: WorkerReport) -> None:
         old, new = before.sample.allocator, after.sample.allocator
@@ -32,44 +36,47 @@ class Change:
 
 
 class Proof:
+    """Runs the two steps. `nudge` is the probe request, which makes an idle worker take a step."""
+
     def __init__(
         self, members: EngineProcesses, sender: Sender, progress: Progress, nudge: Request | None
     ) -> None:
-        self._members, self._sender, self._progress, self._nudge = members, sender, progress, nudge
+        self._processes, self._sender, self._progress, self._probe = members, sender, progress, nudge
 
     async def arena(self) -> None:
-        if self._members.gpus:
-            await self._lay(0)
+        if self._processes.gpus:
+            await self._allocate(0)
         else:
             self._progress.skip("There is no CUDA allocator on this device.")
 
-    async def _lay(self, extra: int) -> None:
-        if self._nudge is None:
-            return self._progress.warn("No request makes the engine take a step, so there is none.")
-        nudge = PlannedStep(Step.ARENA, [self._nudge], required=True)
-        step = partial(self._sender.run, nudge, self._progress.step)
-        if problem := await arena.allocate(self._members, step, extra=extra):
+    async def _allocate(self, extra: int) -> None:
+        if self._probe is None:
+            return self._progress.warn("No request makes the engine take a step, so there is no arena.")
+        probe = PlannedStep(Step.ARENA, [self._probe], required=True)
+        step = partial(self._sender.run, probe, self._progress.step)
+        if problem := await arena.allocate(self._processes, step, extra=extra):
             return self._progress.warn(problem, Step.ARENA)
-        self._progress[Step.ARENA].detail = arena.describe(self._members)
+        self._progress[Step.ARENA].detail = arena.describe(self._processes)
         return None
 
     async def verify(self, steps: Sequence[PlannedStep]) -> None:
+        """Repeats `steps` until a pass changes nothing, growing the arena in between. Otherwise warns."""
         progress = self._progress
         for number in range(1, VERIFY_PASSES + 1):
-            before = {worker.id: worker for worker in await self._members.refresh()}
+            before = {worker.id: worker for worker in await self._processes.refresh()}
             known = {step.name for step in progress.report.steps if step.outcome is Outcome.WARNING}
             shortfalls = []
             for step in steps:
                 sent = await self._sender.run(step, progress.step)
                 shortfalls += [] if step.name in known else sent.warnings
-            changes = [Change(before[w.id], w) for w in await self._members.refresh() if w.id in before]
+            changes = [Change(before[w.id], w) for w in await self._processes.refresh() if w.id in before]
             if not progress.step.requests:
                 return progress.skip("There is no request to repeat.")
             unsettled = next((change for change in changes if change.allocations or change.compiles), None)
             if unsettled is None:
                 if shortfalls:
                     return progress.warn(shortfalls[-1])
-                if errors := self._members.errors:
+                if errors := self._processes.errors:
                     return progress.warn(
                         f"The plugin failed in part, so the proof is not whole ({errors[0]})."
                     )
@@ -77,9 +84,9 @@ class Proof:
                 progress.step.detail = f"Pass {number} {allocated}compiled nothing."
                 return None
             growth = max(change.growth for change in changes)
-            sound = progress[Step.ARENA].outcome is Outcome.PASSED
-            if sound and growth >= REGROW_BYTES and number < VERIFY_PASSES:
-                await self._lay(growth)
+            has_arena = progress[Step.ARENA].outcome is Outcome.PASSED
+            if has_arena and growth >= REGROW_BYTES and number < VERIFY_PASSES:
+                await self._allocate(growth)
         assert unsettled
         return progress.warn(
             f"Pass {number} still made {unsettled.allocations} device allocations ({size(unsettled.growth)}) "

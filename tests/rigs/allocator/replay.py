@@ -1,4 +1,4 @@
-"""Plays a recorded run to the agent's `Watch`, and lets the operator's `assess` scrape that."""
+"""Plays a recorded run to the agent's `WorkerTrends`, and lets the operator's `assess` scrape that."""
 
 import json
 import lzma

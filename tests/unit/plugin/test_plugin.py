@@ -1,4 +1,4 @@
-"""The plugin, with no vLLM: its guards, and its line to the real agent."""
+"""The plugin, with no vLLM: its guards, and its connection to the real agent."""
 
 import ast
 import asyncio

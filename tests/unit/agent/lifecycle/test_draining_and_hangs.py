@@ -1,4 +1,4 @@
-"""How the agent sees an engine off, and when it calls one hung."""
+"""How the agent drains and stops an engine, and when it calls one hung."""
 
 import asyncio
 import os

@@ -36,7 +36,7 @@ async def test_rewarm_takes_a_new_baseline_keeps_the_first_and_never_leaves_the_
 
     pod.engine.on_request = look
     order(pod, "Rewarm")
-    assert (await receipt(pod)).message == "Laid an arena of 110 MiB for a peak of 100 MiB."
+    assert (await receipt(pod)).message == "Allocated an arena of 110 MiB for a peak of 100 MiB."
     after = status_of(pod.agent)
     assert readiness == [True]
     assert after.workers[0].baseline.allocator.device_frees == 7

@@ -1,4 +1,4 @@
-"""A warm-up that fails or falls short says where, with the figures and the cure."""
+"""A warm-up that fails or falls short says where, with the figures and the remedy."""
 
 import asyncio
 import os
@@ -163,7 +163,7 @@ async def test_on_failure_serve_runs_the_steps_after_the_failed_one(pod):
     assert {step(status, name).outcome for name in ("full-batch", "arena", "verify")} == {"Passed"}
 
 
-async def test_on_failure_serve_lays_the_arena_after_a_time_out(pod):
+async def test_on_failure_serve_allocates_the_arena_after_a_time_out(pod):
     async def hang(path, _):
         if path == "/v1/responses":
             await asyncio.Event().wait()
@@ -244,15 +244,15 @@ async def test_pass_that_never_settles_is_ready_with_a_warning(pod):
 
 
 @pytest.mark.parametrize(
-    ("laid", "expected"),
+    ("arena", "expected"),
     [
         ({"size_bytes": 60 * MIB}, "room for 60 MiB of an arena of 110 MiB. Lower"),
         ({"size_bytes": 60 * MIB, "pinned": True}, "largest free block is 60 MiB and a step needs 100 MiB"),
         ({"size_bytes": 0, "setting": "max_split_size_mb"}, "`max_split_size_mb` in PYTORCH_CUDA_ALLOC_CONF"),
     ],
 )
-async def test_unsound_arena_is_ready_with_a_warning(pod, laid, expected):
-    pod.new_engine().arena |= laid
+async def test_faulty_arena_is_ready_with_a_warning(pod, arena, expected):
+    pod.new_engine().arena |= arena
     assert expected in (await pod.warm()).warnings[0]
 
 
@@ -289,7 +289,7 @@ async def test_refused_request_of_the_users_is_named(pod):
     assert "warmup.requests[0] (/v1/mine) answered 400: Too long. Correct the request." in status.message
 
 
-async def test_mended_request_file_needs_no_restart(pod):
+async def test_corrected_request_file_needs_no_restart(pod):
     file = pod.folder / "requests.jsonl"
     file.write_text('{"path": "/v1/mine", "body": {}}\n{"path": \n')
     assert "requests.jsonl, line 2" in (await pod.warm("Failed", requestsFile=str(file))).message

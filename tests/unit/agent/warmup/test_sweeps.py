@@ -59,10 +59,10 @@ async def test_repeats_have_only_a_share_of_the_time_out(pod, monkeypatch):
 
 
 def test_only_a_step_of_both_kinds_of_request_is_shared():
-    company, ours = SharedBatches(), ["cmpl-glowplug-1-0", "0_cmpl-glowplug-2-0"]
+    batches, ours = SharedBatches(), ["cmpl-glowplug-1-0", "0_cmpl-glowplug-2-0"]
     for batch in ([], ours, ["cmpl-9"] * 3, [*ours, "cmpl-glowplug-3-0", "chatcmpl-9"]):
-        company.step(batch)
-    assert (company.own_batch_since_mark, company.shared_steps) == (2, 1)
+        batches.step(batch)
+    assert (batches.own_batch_since_mark, batches.shared_steps) == (2, 1)
 
 
 def test_worker_reads_request_ids_only_while_it_is_told_to_watch():
