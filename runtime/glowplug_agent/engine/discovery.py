@@ -105,6 +105,6 @@ async def _boot_id(client: Client) -> str:
     """Derives an id from vLLM's start time. Without one it is random, and a restarted agent warms again."""
     with contextlib.suppress(RequestError):
         for started in read_metrics(await client.get("/metrics"), _STARTED)[_STARTED]:
-            # Spelt as vLLM spells it, so that the id matches the one in a stored record.
-            return _digest(started if isinstance(started, str) else floatToGoString(started))
+            # Written as vLLM writes it, so that the id matches the one in a stored record.
+            return _digest(started if isinstance(started, str) else floatToGoString(started))  # type: ignore[no-untyped-call]
     return _digest(uuid.uuid4().hex)
