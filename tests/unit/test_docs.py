@@ -31,9 +31,9 @@ def test_every_link_and_make_target_leads_somewhere(page):
         target = page.parent / path if path else page
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{path}#{anchor}")
-    targets = re.findall(r"(?m)^([a-z-]+):", (REPO / "Makefile").read_text())
+    targets = re.findall(r"(?m)^([a-z0-9-]+):", (REPO / "Makefile").read_text())
     broken += [
-        name for name in re.findall(r"(?m)(?:^|`)make ([a-z-]+)", page.read_text()) if name not in targets
+        name for name in re.findall(r"(?m)(?:^|`)make ([a-z0-9-]+)", page.read_text()) if name not in targets
     ]
     assert broken == []
 

@@ -34,10 +34,10 @@ def scraped(status):
     return samples | {selector("up", **target): int(status is not None)}
 
 
-def input_series(spells):
-    """A spell is its minutes, the agent's status, and perhaps other series, such as the operator's."""
+def input_series(intervals):
+    """An interval is its minutes, the agent's status, and perhaps other series, such as the operator's."""
     scrapes = []
-    for minutes, status, *others in spells:
+    for minutes, status, *others in intervals:
         scrapes += [scraped(status) | dict(*others)] * round(minutes * SCRAPES_A_MINUTE)
     values = defaultdict(list)
     for name in {name for scrape in scrapes for name in scrape}:
@@ -45,13 +45,13 @@ def input_series(spells):
     return [{"series": name, "values": " ".join(each)} for name, each in values.items()]
 
 
-def check(tmp_path, spells, expr, expected):
+def check(tmp_path, intervals, expr, expected):
     """`expected` is the labels and value of each series of `expr` at the last scrape."""
-    seconds = round(sum(spell[0] for spell in spells) * 60) - 60 // SCRAPES_A_MINUTE
+    seconds = round(sum(interval[0] for interval in intervals) * 60) - 60 // SCRAPES_A_MINUTE
     samples = [{"labels": labels, "value": value} for labels, value in expected.items()]
     test = {
         "interval": "15s",
-        "input_series": input_series(spells),
+        "input_series": input_series(intervals),
         "promql_expr_test": [{"expr": expr, "eval_time": f"{seconds}s", "exp_samples": samples}],
     }
     file = tmp_path / "test.yaml"
@@ -274,6 +274,6 @@ MARKS = {
 
 @pytest.mark.parametrize("case", MARKS)
 def test_the_dashboard_marks_each_flush_and_repair_once(tmp_path, case):
-    name, spells, count = MARKS[case]
+    name, intervals, count = MARKS[case]
     marks = grafana.fill(dict(grafana.queries())[name]["expr"], __interval="15s")
-    check(tmp_path, spells, f"sum(count_over_time(({marks})[1h:15s])) or vector(0)", {"{}": count})
+    check(tmp_path, intervals, f"sum(count_over_time(({marks})[1h:15s])) or vector(0)", {"{}": count})

@@ -33,7 +33,7 @@ class Verdict(StrEnum):
     FRAGMENTING = "Fragmenting"
 
 
-# The verdicts about torch's cache. A Rewarm mends only these; the others need a restart.
+# The verdicts about torch's cache. A Rewarm fixes only these; the others need a restart.
 CACHE_VERDICTS = frozenset({Verdict.THRASHING, Verdict.FLUSHED, Verdict.FRAGMENTING})
 
 _REMEDIES = {

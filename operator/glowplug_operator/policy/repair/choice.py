@@ -26,7 +26,7 @@ _MISSES_TRAFFIC = (
 
 
 def helps(action: Action, verdict: Verdict) -> bool:
-    """Whether the action can mend the verdict. A Rewarm mends only torch's cache."""
+    """Whether the action can fix the verdict. A Rewarm fixes only torch's cache."""
     return action is not Action.REWARM or verdict in CACHE_VERDICTS
 
 

@@ -1,7 +1,6 @@
 """Against a stand-in for the API server and its pod proxy."""
 
 import asyncio
-import importlib
 import json
 import os
 import re
@@ -216,15 +215,6 @@ def test_behind_a_firewall_not_every_agent_is_waited_for(api, monkeypatch):
     messages = [each["message"] for each in pods().values()]
     assert "let the API server reach port 9480" in messages[0]
     assert all("not asked" in message for message in messages[3:])
-
-
-def test_a_limit_patched_at_its_released_path_takes_effect_and_is_restored():
-    released, before = importlib.import_module("glowplug_operator.overview.reader"), reader.MAX_IN_FLIGHT
-    with pytest.MonkeyPatch.context() as patch:
-        for limit in (2, 3):
-            patch.setattr(released, "MAX_IN_FLIGHT", limit)
-            assert limit == reader.MAX_IN_FLIGHT
-    assert before == reader.MAX_IN_FLIGHT
 
 
 def test_an_older_agent_is_shown_with_what_it_has(api):

@@ -13,7 +13,7 @@ from glowplug_operator.manifests.deployment import deployment
 from tests.unit.operator.specs import document
 from tests.unit.operator.world import World, merged
 
-RESOURCE, FIRST = yaml.safe_load_all(Path(__file__).with_name("first_release.yaml").read_text())
+RESOURCE, FIRST = yaml.safe_load_all(Path(__file__).with_name("rendered_without_spec_hash.yaml").read_text())
 
 
 @pytest.fixture

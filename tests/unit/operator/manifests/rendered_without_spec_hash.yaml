@@ -1,4 +1,4 @@
-# A resource, and the Deployment that the first release rendered for it. Never renew this file.
+# A resource, and the Deployment that an operator that noted no spec hash rendered for it. Never renew this file.
 apiVersion: glowplug.dev/v1alpha1
 kind: VLLMDeployment
 metadata: {name: chat}
