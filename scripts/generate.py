@@ -38,7 +38,7 @@ def type_name(schema: Json) -> str:
         limit = f"up to {schema['maxItems']} of " if "maxItems" in schema else ""
         return f"list: {limit}{type_name(schema['items'])}"
     if "minimum" in schema:
-        return f"{schema['type']}, {schema['minimum']} to {schema['maximum']}"
+        return f"{schema['type']}, {schema['minimum']} to {schema.get('maximum', 'any')}"
     return str(schema["type"])
 
 

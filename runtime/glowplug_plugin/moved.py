@@ -144,6 +144,7 @@ MOVED = {
     "glowplug_operator.rendering": "glowplug_operator.manifests.pinned_template",
     "glowplug_operator.repair": "glowplug_operator.policy.repair",
     "glowplug_operator.repair.choice": "glowplug_operator.policy.repair.choice",
+    "glowplug_operator.repair.choice:MEMORY": "glowplug_operator.policy.repair.choice:ATTEMPT_WINDOW",
     "glowplug_operator.repair.fleet": "glowplug_operator.policy.repair.fleet",
     "glowplug_operator.repair.fleet:TrialNeededError": "glowplug_operator.policy.repair.fleet:DryRunNeededError",
     "glowplug_operator.repair.guards": "glowplug_operator.policy.repair.guards",

@@ -31,7 +31,8 @@ def _convert(node: Json, definitions: Json) -> Json:
             schema[key] = {name: _convert(field, definitions) for name, field in value.items()}
             for name, field in schema[key].items():
                 # The API server applies the defaults of an absent object's fields only if it has one itself.
-                if "properties" in field and "required" not in field and name not in node.get("required", []):
+                is_implied = name not in node.get("required", []) and "default" not in value[name]
+                if "properties" in field and "required" not in field and is_implied:
                     field["default"] = {}
         elif key == "items":
             schema[key] = _convert(value, definitions)
@@ -41,7 +42,7 @@ def _convert(node: Json, definitions: Json) -> Json:
         elif key in _KEPT or key.startswith("x-kubernetes-"):
             schema[key] = value
         else:
-            raise ValueError(f"a CRD cannot express the keyword {key}")
+            raise ValueError(f"this generator cannot express the keyword {key} in a CRD")
     return dict(sorted(schema.items(), key=lambda pair: pair[0] in ("properties", "items")))
 
 

@@ -25,7 +25,7 @@ from glowplug_operator.kube.watch_session import Scope, scopes, watch_session
 RENEW_SECONDS = 60
 RETRY_SECONDS = 2
 
-# kopf has one watch of pods, and a label selector cannot ask for one label or another. So it runs twice.
+# Pods are watched by either of two labels. A label selector has no OR, so two kopf instances run.
 _MANAGED, _INJECTED = kopf.OperatorRegistry(), kopf.OperatorRegistry()
 
 
@@ -40,7 +40,7 @@ def _on_event(kind: str, registry: kopf.OperatorRegistry) -> Callable[[Any], Any
 
 @_on_event(names.KIND, _MANAGED)
 async def vllmdeployment_changed(event: kopf.RawEvent, memo: kopf.Memo, **_: Any) -> None:
-    """Reconciles the VLLMDeployment at once, ahead of the work queue."""
+    """Queues the VLLMDeployment at top priority."""
     memo.notify(names.KIND, event)
 
 

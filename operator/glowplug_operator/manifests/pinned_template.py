@@ -20,7 +20,7 @@ _QUANTITIES = ("limits", "requests", "sizeLimit", "overhead")
 def spec_hash(spec: Spec) -> str:
     """Hashes the fields that affect the pods.
 
-    Defaults are left out, so that a release can add fields. It must never change a field's default.
+    Defaults are left out, so that a release can add fields. So never change a field's default.
     """
     fields = spec.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_PODS)
     return digest({name: value for name, value in fields.items() if value != {}})

@@ -1,4 +1,4 @@
-"""The `warmup` block, as the resource and `glowplug run --config` share it."""
+"""The agent's settings: the `warmup` and `lifecycle` blocks of the resource, and of a `--config` file."""
 
 import json
 from enum import StrEnum

@@ -16,7 +16,7 @@ Graphs = Literal["Captured", "Off", "Missing"]
 
 
 def _says_short(text: str) -> bool:
-    """Stands in for `short_of_memory`, which agent 0.1.0 does not write. Never reword this copy."""
+    """Derives `short_of_memory` for an agent that does not send it. The text must match that agent's."""
     return "Lower `--max-num-seqs` or `--gpu-memory-utilization`." in text
 
 
@@ -248,8 +248,6 @@ class EngineSummary(Model):
 
 
 class Status(Model):
-    """The whole document."""
-
     version: int = 1
     agent_version: str
     pod_uid: str | None = None

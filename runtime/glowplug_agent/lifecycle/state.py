@@ -55,8 +55,8 @@ class Leave(BaseModel):
     boot: str
     why: str
     drained: bool = False
-    # True if Kubernetes is stopping the container, false if the agent restarts it. A journal of
-    # agent 0.1.0 tells that only by this text, so never reword this copy.
+    # True if Kubernetes is stopping the container, false if the agent restarts it. A journal without
+    # this field tells it by `why`, so this text must match what older agents wrote.
     stopping: bool = Field(default_factory=lambda old: old.get("why") == "vLLM is shutting down.")
 
 

@@ -45,7 +45,7 @@ def _is_held(file: Path) -> bool:
 
 
 class Supervisor:
-    """Has three loops, each run as a task. Their progress is in the journal, so a new agent resumes it."""
+    """Runs orders, draining and hang detection. A restarted agent resumes them from the journal."""
 
     def __init__(self, agent: Agent, config: AgentConfig, shared: Path, order_file: Path | None) -> None:
         self._agent, self._journal, self._config = agent, agent.journal, config

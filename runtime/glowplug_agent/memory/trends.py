@@ -119,7 +119,7 @@ class WorkerTrends:
         self.rebase(baseline)
 
     def rebase(self, baseline: Sample) -> None:
-        """Takes a new baseline, after a Rewarm or a wake. The floors keep their past, hiding no leak."""
+        """Takes a new baseline. The floors' history is kept, so that a Rewarm cannot hide a leak."""
         known = [each.allocator for each in (self._first, baseline) if each.allocator]
         # A Rewarm resets torch's peak, but its arena still covers the warm-up's peak.
         self._peak = self._base_peak = max((each.allocated_peak_bytes for each in known), default=0)

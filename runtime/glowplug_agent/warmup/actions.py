@@ -15,7 +15,7 @@ class Together:
 
 @dataclass(frozen=True)
 class Batch:
-    """`size` sequences that must run in one engine step: one `beside`, if given, and the rest `bulk`."""
+    """`size` sequences in one engine step: copies of `bulk`, and at most one other request, `beside`."""
 
     size: int
     bulk: Request

@@ -1,4 +1,4 @@
-"""Decisions rest on fields, not on wording, and what agent 0.1.0 wrote without them is still understood.
+"""Decisions rest on fields, not on wording, and what cec6b2f wrote without them is still understood.
 
 The files in `released/` are that agent's own output, beside a stand-in engine that was short of GPU memory.
 """

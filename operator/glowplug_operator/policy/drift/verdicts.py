@@ -33,7 +33,7 @@ class Verdict(StrEnum):
     FRAGMENTING = "Fragmenting"
 
 
-# The verdicts about torch's cache. A Rewarm fixes only these; the others need a restart.
+# Every verdict that `of_cache` returns. They share one timer, and a Rewarm fixes only these.
 CACHE_VERDICTS = frozenset({Verdict.THRASHING, Verdict.FLUSHED, Verdict.FRAGMENTING})
 
 _REMEDIES = {

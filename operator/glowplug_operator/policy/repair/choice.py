@@ -12,7 +12,7 @@ from glowplug_operator.policy.repair import guards
 from glowplug_operator.policy.repair.fleet import Fleet, Hold, Start
 
 # How long a repair counts against the limits.
-MEMORY = timedelta(hours=24)
+ATTEMPT_WINDOW = timedelta(hours=24)
 # For the whole resource. It also bounds the status, which must hold every repair that counts.
 MAX_REPAIRS = 30
 # The reasons with which the operator has given up.
@@ -32,7 +32,7 @@ def helps(action: Action, verdict: Verdict) -> bool:
 
 def counts(repair: Repair, now: datetime) -> bool:
     """Whether a repair counts against the limits. One that a user asked for does not."""
-    return repair.cause != REQUESTED and now - repair.changed_at < MEMORY
+    return repair.cause != REQUESTED and now - repair.changed_at < ATTEMPT_WINDOW
 
 
 def _usable_actions(pod: Pod, fleet: Fleet, recent: Sequence[Repair]) -> list[Action]:

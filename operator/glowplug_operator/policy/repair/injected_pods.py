@@ -17,7 +17,7 @@ from glowplug_operator.api.types import DriftSpec
 from glowplug_operator.policy.drift import PendingVerdict, blind_spot
 from glowplug_operator.policy.drift.verdicts import CACHE_VERDICTS
 from glowplug_operator.policy.facts import Pod
-from glowplug_operator.policy.repair.choice import MEMORY
+from glowplug_operator.policy.repair.choice import ATTEMPT_WINDOW
 
 POLICY = DriftSpec()
 
@@ -35,7 +35,7 @@ def _ordered_at(pod: Pod, now: datetime) -> list[int]:
     except ValidationError:
         return []
     times = map(int, found[1].split("-")[1:]) if found else ()
-    return [time for time in times if time > (now - MEMORY).timestamp()]
+    return [time for time in times if time > (now - ATTEMPT_WINDOW).timestamp()]
 
 
 def _needs_rewarm(pod: Pod, report: Report | None, pending: PendingVerdict | None) -> bool:

@@ -38,6 +38,13 @@ def test_api_server_fills_in_nested_defaults_and_invents_no_claim():
     assert "default" not in fields["cache"]
 
 
+def test_block_that_defaults_to_none_has_no_default_in_the_crd():
+    class Model(BaseModel):
+        block: types.RolloutSpec | None = None
+
+    assert "default" not in crd.structural_schema(Model)["properties"]["block"]
+
+
 @pytest.mark.parametrize("kind", [float | bool, set[int], tuple[int, str], dict[str, int]])
 def test_type_that_the_generator_cannot_express_is_an_error(kind):
     class Model(BaseModel):
