@@ -16,7 +16,7 @@ _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 
 def printable(text: str) -> str:
     """Sanitises what a server sent, and leaves out its colour codes."""
-    return sanitise(_ESCAPES.sub("", text))
+    return text if text.isprintable() else sanitise(_ESCAPES.sub("", text))
 
 
 def console(*, stderr: bool = False) -> Console:

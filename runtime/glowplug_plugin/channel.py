@@ -14,7 +14,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from glowplug_plugin import moved, safe_hooks
+from glowplug_plugin import safe_hooks
 
 DIR_ENV = "GLOWPLUG_DIR"
 SOCKET_FILE = "agent.sock"
@@ -87,6 +87,3 @@ class Reporter:
                         answered = command["number"]
                 else:
                     return
-
-
-moved.forward(__name__)

@@ -6,20 +6,24 @@ It is in the plugin because that is the lowest package, which all the others imp
 import importlib
 import importlib.util
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-# Old path to new path. `module:name` is for a name that was renamed, or did not move with its module.
+# Old path to new path. `module:name` is for a name that the module's successor lacks: it was renamed, it
+# went elsewhere, or the module only imported it.
 MOVED = {
     "glowplug_agent.boots": "glowplug_agent.engine.discovery",
+    "glowplug_agent.boots:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.caretaker": "glowplug_agent.lifecycle.supervisor",
     "glowplug_agent.caretaker:Caretaker": "glowplug_agent.lifecycle.supervisor:Supervisor",
+    "glowplug_agent.caretaker:nudge_for": "glowplug_agent.warmup.probe_request:probe_request_for",
     "glowplug_agent.child": "glowplug_agent.launch.child_process",
     "glowplug_agent.client": "glowplug_agent.engine.http",
     "glowplug_agent.config": "glowplug_agent.api.config",
     "glowplug_agent.documents": "glowplug_cli.yamledit.documents",
     "glowplug_agent.documents:InputError": "glowplug_agent.api.errors:InputError",
+    "glowplug_agent.documents:LOCAL_PATH": "glowplug_agent.api.config:LOCAL_PATH",
     "glowplug_agent.documents:MAX_BYTES": "glowplug_agent.api.files:MAX_BYTES",
     "glowplug_agent.documents:Source": "glowplug_agent.api.files:Source",
     "glowplug_agent.documents:describe": "glowplug_agent.api.errors:describe",
@@ -27,22 +31,32 @@ MOVED = {
     "glowplug_agent.drain": "glowplug_agent.lifecycle.drain",
     "glowplug_agent.hangs": "glowplug_agent.lifecycle.hang_detector",
     "glowplug_agent.hangs:Hangs": "glowplug_agent.lifecycle.hang_detector:HangDetector",
+    "glowplug_agent.hangs:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.install": "glowplug_agent.launch.install_plugin",
     "glowplug_agent.launch": "glowplug_agent.launch.main",
+    "glowplug_agent.launch:Caretaker": "glowplug_agent.lifecycle.supervisor:Supervisor",
+    "glowplug_agent.launch:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
+    "glowplug_agent.launch:install_plugin": "glowplug_agent.launch.install_plugin:install_plugin",
     "glowplug_agent.lookout": "glowplug_agent.memory.trends",
     "glowplug_agent.lookout:Lookout": "glowplug_agent.memory.trends:MemoryTracker",
+    "glowplug_agent.lookout:Record": "glowplug_agent.lifecycle.state:Record",
+    "glowplug_agent.lookout:Watch": "glowplug_agent.memory.trends:WorkerTrends",
     "glowplug_agent.members": "glowplug_agent.engine.plugin_link",
     "glowplug_agent.members:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.metrics": "glowplug_agent.server.metrics",
     "glowplug_agent.names": "glowplug_agent.api.names",
     "glowplug_agent.nudge": "glowplug_agent.warmup.probe_request",
+    "glowplug_agent.nudge:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.nudge:nudge_for": "glowplug_agent.warmup.probe_request:probe_request_for",
     "glowplug_agent.phases": "glowplug_agent.lifecycle.agent",
+    "glowplug_agent.phases:Lookout": "glowplug_agent.memory.trends:MemoryTracker",
+    "glowplug_agent.phases:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.record": "glowplug_agent.lifecycle.state",
     "glowplug_agent.reports": "glowplug_agent.engine.plugin_reports",
     "glowplug_agent.reports:Laid": "glowplug_agent.engine.plugin_reports:ArenaReport",
     "glowplug_agent.rewarm": "glowplug_agent.lifecycle.rewarm",
     "glowplug_agent.rewarm:NUDGE_SECONDS": "glowplug_agent.lifecycle.rewarm:PROBE_SECONDS",
+    "glowplug_agent.rewarm:nudge_for": "glowplug_agent.warmup.probe_request:probe_request_for",
     "glowplug_agent.samples": "glowplug_agent.api.status",
     "glowplug_agent.server": "glowplug_agent.server.routes",
     "glowplug_agent.status": "glowplug_agent.api.status",
@@ -51,18 +65,34 @@ MOVED = {
     "glowplug_agent.trends:LASTING_SECONDS": "glowplug_agent.api.status:LASTING_SECONDS",
     "glowplug_agent.trends:Watch": "glowplug_agent.memory.trends:WorkerTrends",
     "glowplug_agent.user_input": "glowplug_agent.warmup.user_requests",
+    "glowplug_agent.user_input:AgentConfig": "glowplug_agent.api.config:AgentConfig",
     "glowplug_agent.user_input:Settings": "glowplug_cli.config_file:Settings",
+    "glowplug_agent.user_input:Strict": "glowplug_agent.api.config:Strict",
+    "glowplug_agent.user_input:line_of": "glowplug_cli.yamledit.documents:line_of",
     "glowplug_agent.user_input:load_agent_config": "glowplug_cli.config_file:load_agent_config",
     "glowplug_agent.user_input:load_settings": "glowplug_cli.config_file:load_settings",
+    "glowplug_agent.user_input:read_documents": "glowplug_cli.yamledit.documents:read_documents",
+    "glowplug_agent.user_input:unshared": "glowplug_cli.yamledit.parser:unshared",
     "glowplug_agent.view": "glowplug_agent.server.status",
+    "glowplug_agent.view:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
+    "glowplug_agent.warmup.arena:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.warmup.arena:lay": "glowplug_agent.warmup.arena:allocate",
+    "glowplug_agent.warmup.engine:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.warmup.kinds": "glowplug_agent.engine.requests",
+    "glowplug_agent.warmup.messages:Laid": "glowplug_agent.engine.plugin_reports:ArenaReport",
     "glowplug_agent.warmup.messages:MEMORY_CURE": "glowplug_agent.warmup.messages:MEMORY_REMEDY",
+    "glowplug_agent.warmup.plan:MEMORY_CURE": "glowplug_agent.warmup.messages:MEMORY_REMEDY",
+    "glowplug_agent.warmup.progress:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.warmup.proof": "glowplug_agent.warmup.verify",
+    "glowplug_agent.warmup.proof:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.warmup.sender:CROWDED": "glowplug_agent.warmup.sender:OUTSIDE_TRAFFIC",
+    "glowplug_agent.warmup.sender:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.warmup.stages": "glowplug_agent.warmup.run",
     "glowplug_agent.warmup.stages:CROWDED_SHARE": "glowplug_agent.warmup.run:OUTSIDE_TRAFFIC_SHARE",
+    "glowplug_agent.warmup.stages:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
+    "glowplug_agent.warmup.stages:nudge_for": "glowplug_agent.warmup.probe_request:probe_request_for",
     "glowplug_operator.api": "glowplug_operator.api.types",
+    "glowplug_operator.api:describe": "glowplug_agent.api.errors:describe",
     "glowplug_operator.budgets": "glowplug_operator.controller.pdb",
     "glowplug_operator.cache": "glowplug_operator.kube.cache",
     "glowplug_operator.check": "glowplug_cli.check",
@@ -73,6 +103,7 @@ MOVED = {
     "glowplug_operator.check.verdict": "glowplug_cli.check.verdict",
     "glowplug_operator.children": "glowplug_operator.controller.children",
     "glowplug_operator.cli": "glowplug_cli.main",
+    "glowplug_operator.cli:__version__": "glowplug_plugin:__version__",
     "glowplug_operator.cli:check": "glowplug_cli.main:check",
     "glowplug_operator.cli:completion": "glowplug_cli.main:completion",
     "glowplug_operator.cli:inject": "glowplug_cli.main:inject",
@@ -94,10 +125,12 @@ MOVED = {
     "glowplug_operator.connection": "glowplug_operator.kube.client",
     "glowplug_operator.connection:current_context": "glowplug_operator.kube.credentials:current_context",
     "glowplug_operator.controller": "glowplug_operator.controller.workqueue",
+    "glowplug_operator.controller:Observer": "glowplug_operator.controller.injected_pods:InjectedPodsReconciler",
     "glowplug_operator.controller:next_turn": "glowplug_operator.controller.workqueue:next_reconcile",
     "glowplug_operator.crd": "glowplug_operator.api.crd",
     "glowplug_operator.diagnosis": "glowplug_operator.policy.diagnosis",
     "glowplug_operator.drift": "glowplug_operator.policy.drift",
+    "glowplug_operator.drift:OF_THE_CACHE": "glowplug_operator.policy.drift.verdicts:CACHE_VERDICTS",
     "glowplug_operator.drift:Suspicion": "glowplug_operator.policy.drift:PendingVerdict",
     "glowplug_operator.edits": "glowplug_operator.controller.edits",
     "glowplug_operator.election": "glowplug_operator.kube.leader_election",
@@ -106,9 +139,11 @@ MOVED = {
     "glowplug_operator.health": "glowplug_operator.manager.health",
     "glowplug_operator.health:TURN_SECONDS": "glowplug_operator.manager.health:STUCK_RECONCILE_SECONDS",
     "glowplug_operator.inject": "glowplug_cli.inject",
+    "glowplug_operator.inject:line_of": "glowplug_cli.yamledit.documents:line_of",
     "glowplug_operator.inject.choice": "glowplug_cli.inject.choice",
     "glowplug_operator.inject.document": "glowplug_cli.inject.document",
     "glowplug_operator.inject.editor": "glowplug_cli.yamledit.editor",
+    "glowplug_operator.inject.editor:Manner": "glowplug_cli.yamledit.emit:Style",
     "glowplug_operator.inject.engines": "glowplug_cli.inject.engines",
     "glowplug_operator.inject.gates": "glowplug_cli.inject.probes",
     "glowplug_operator.inject.layout": "glowplug_cli.inject.layout",
@@ -119,15 +154,21 @@ MOVED = {
     "glowplug_operator.inject.wiring": "glowplug_cli.inject.wiring",
     "glowplug_operator.inject.workloads": "glowplug_cli.inject.workloads",
     "glowplug_operator.injected": "glowplug_operator.policy.repair.injected_pods",
+    "glowplug_operator.injected:MEMORY": "glowplug_operator.policy.repair.choice:ATTEMPT_WINDOW",
+    "glowplug_operator.injected:OF_THE_CACHE": "glowplug_operator.policy.drift.verdicts:CACHE_VERDICTS",
+    "glowplug_operator.injected:Suspicion": "glowplug_operator.policy.drift:PendingVerdict",
     "glowplug_operator.logs": "glowplug_operator.telemetry.logs",
+    "glowplug_operator.manifests.merge:describe": "glowplug_agent.api.errors:describe",
     "glowplug_operator.metrics": "glowplug_operator.telemetry.metrics",
     "glowplug_operator.mounts": "glowplug_operator.controller.mounts",
     "glowplug_operator.names": "glowplug_operator.api.names",
     "glowplug_operator.observer": "glowplug_operator.controller.injected_pods",
     "glowplug_operator.observer:Observer": "glowplug_operator.controller.injected_pods:InjectedPodsReconciler",
     "glowplug_operator.offline": "glowplug_cli.render",
+    "glowplug_operator.offline:line_of": "glowplug_cli.yamledit.documents:line_of",
     "glowplug_operator.overview": "glowplug_cli.status",
     "glowplug_operator.overview.advice": "glowplug_cli.status.advice",
+    "glowplug_operator.overview.advice:MEMORY_CURE": "glowplug_agent.warmup.messages:MEMORY_REMEDY",
     "glowplug_operator.overview.figures": "glowplug_cli.status.figures",
     "glowplug_operator.overview.gather": "glowplug_cli.status.gather",
     "glowplug_operator.overview.kubeconfig": "glowplug_operator.kube.credentials",
@@ -139,18 +180,23 @@ MOVED = {
     "glowplug_operator.pods": "glowplug_operator.policy.facts",
     "glowplug_operator.quantities": "glowplug_operator.api.quantity",
     "glowplug_operator.reconcile": "glowplug_operator.controller.vllmdeployment",
+    "glowplug_operator.reconcile:TrialNeededError": "glowplug_operator.policy.repair.fleet:DryRunNeededError",
     "glowplug_operator.records": "glowplug_operator.api.types",
     "glowplug_operator.redact": "glowplug_operator.controller.redact",
     "glowplug_operator.rendering": "glowplug_operator.manifests.pinned_template",
     "glowplug_operator.repair": "glowplug_operator.policy.repair",
     "glowplug_operator.repair.choice": "glowplug_operator.policy.repair.choice",
     "glowplug_operator.repair.choice:MEMORY": "glowplug_operator.policy.repair.choice:ATTEMPT_WINDOW",
+    "glowplug_operator.repair.choice:OF_THE_CACHE": "glowplug_operator.policy.drift.verdicts:CACHE_VERDICTS",
     "glowplug_operator.repair.fleet": "glowplug_operator.policy.repair.fleet",
+    "glowplug_operator.repair.fleet:Suspicion": "glowplug_operator.policy.drift:PendingVerdict",
     "glowplug_operator.repair.fleet:TrialNeededError": "glowplug_operator.policy.repair.fleet:DryRunNeededError",
     "glowplug_operator.repair.guards": "glowplug_operator.policy.repair.guards",
+    "glowplug_operator.repair.guards:TrialNeededError": "glowplug_operator.policy.repair.fleet:DryRunNeededError",
     "glowplug_operator.repair.requests": "glowplug_operator.policy.repair.requests",
     "glowplug_operator.repair.steps": "glowplug_operator.policy.repair.steps",
     "glowplug_operator.replica": "glowplug_operator.manager.main",
+    "glowplug_operator.replica:Observer": "glowplug_operator.controller.injected_pods:InjectedPodsReconciler",
     "glowplug_operator.rollout": "glowplug_operator.policy.rollout",
     "glowplug_operator.scrape": "glowplug_operator.controller.agent_scraper",
     "glowplug_operator.status": "glowplug_operator.policy.status",
@@ -158,8 +204,10 @@ MOVED = {
     "glowplug_operator.verdicts": "glowplug_operator.policy.drift.verdicts",
     "glowplug_operator.verdicts:OF_THE_CACHE": "glowplug_operator.policy.drift.verdicts:CACHE_VERDICTS",
     "glowplug_operator.watches": "glowplug_operator.controller.handlers",
+    "glowplug_operator.watches:path_of": "glowplug_operator.kube.cluster:path_of",
     "glowplug_plugin.accounts": "glowplug_plugin.memory_split",
     "glowplug_plugin.accounts:Accounts": "glowplug_plugin.memory_split:MemoryBreakdown",
+    "glowplug_plugin.accounts:Allocator": "glowplug_plugin.allocator:Allocator",
     "glowplug_plugin.causes": "glowplug_plugin.startup_errors",
     "glowplug_plugin.channel:Member": "glowplug_plugin.channel:Reporter",
     "glowplug_plugin.company": "glowplug_plugin.reporters",
@@ -172,15 +220,19 @@ MOVED = {
     "glowplug_plugin.ledger": "glowplug_plugin.memory_split",
     "glowplug_plugin.ledger:Holdings": "glowplug_plugin.vllm_hooks:Holdings",
     "glowplug_plugin.members": "glowplug_plugin.reporters",
+    "glowplug_plugin.members:Company": "glowplug_plugin.reporters:SharedBatches",
+    "glowplug_plugin.members:Intake": "glowplug_plugin.request_counter:RequestCounter",
+    "glowplug_plugin.members:Member": "glowplug_plugin.channel:Reporter",
 }
+_OLD_MODULES = {old.partition(":")[0] for old in MOVED}
 
 
 class _Forwarder(ModuleType):
     """A module whose old names are read and set at their new place, so that patching them still works."""
 
     def __place(self, name: str) -> tuple[ModuleType, str] | None:
-        path = MOVED.get(f"{self.__name__}:{name}") or MOVED.get(self.__name__)
-        if path is None or name.startswith("__"):
+        successor = None if name.startswith("__") else MOVED.get(self.__name__)
+        if (path := MOVED.get(f"{self.__name__}:{name}", successor)) is None:
             return None
         module, _, new_name = path.partition(":")
         return importlib.import_module(module), new_name or name
@@ -221,26 +273,33 @@ class _Forwarder(ModuleType):
         return moved | {name: getattr(self, name) for name in renamed} | super().__dict__
 
 
-class _Importer:
-    """Makes a forwarder for each old module."""
+class _RealModuleLoader(SourceFileLoader):
+    """Adds its old names to a module that still exists under its old path."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        # A module that became a package of the same name is real, and calls `forward`.
-        if name not in MOVED or MOVED[name].startswith(f"{name}."):
+    def exec_module(self, module: ModuleType) -> None:
+        # On a reload it is a forwarder already, whose `__dict__` is a copy.
+        module.__class__ = ModuleType
+        super().exec_module(module)
+        module.__class__ = _Forwarder
+
+
+class _Importer:
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        if name not in _OLD_MODULES:
             return None
-        is_package = any(old.startswith(f"{name}.") for old in MOVED)
-        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+        if name in MOVED and not MOVED[name].startswith(f"{name}."):
+            is_package = any(old.startswith(f"{name}.") for old in MOVED)
+            return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+        # It only lost some names, or became a package of the same name.
+        if (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = _RealModuleLoader(name, spec.origin)
+        return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _Forwarder(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         pass
-
-
-def forward(module: str) -> None:
-    """Gives its old names to a module that still exists under its old path."""
-    sys.modules[module].__class__ = _Forwarder
 
 
 # First, or an old folder that still holds a __pycache__ would be taken for a namespace package.

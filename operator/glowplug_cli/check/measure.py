@@ -25,8 +25,6 @@ Progress = Callable[[str, int, int | None], None]
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `glowplug check`."""
-
     model: str | None
     repeats: int
     batch: int

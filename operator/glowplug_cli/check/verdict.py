@@ -53,8 +53,6 @@ class Timing:
 
 
 class PathReport(Model):
-    """One row of the report."""
-
     name: str
     route: str
     verdict: Verdict

@@ -66,8 +66,6 @@ def parse_status(
 
 @dataclass
 class _Agent:
-    """The scrape state of one pod's agent."""
-
     reading: asyncio.Task[None] | None = None
     requested_at: float = 0.0
     is_new: bool = True

@@ -33,6 +33,8 @@ RELIST_SECONDS = 900.0
 BLOCKED_SECONDS = 15.0
 MAX_BACKOFF_SECONDS = 60.0
 LIST_RETRY_SECONDS = 2.0
+# A scope whose watch has not started by then is listed anyway, so that reconciles can begin.
+WATCH_START_SECONDS = 30.0
 # One change to a pod comes as several events. Waiting this long merges them into one reconcile.
 SETTLE_SECONDS = 0.1
 # The wait grows with the queue, so that a storm of events leaves CPU for the watches and for users' edits.
@@ -110,8 +112,9 @@ class Controller:
         kopf has just listed it too, but does not say when its list is complete or what is missing from it.
         """
         log.debug("The watch of each %s starts afresh", scope[0])
-        self._stale.add(scope)
-        self._went_stale.set()
+        if scope not in self._stale:
+            self._stale.add(scope)
+            self._went_stale.set()
 
     async def run(self) -> None:
         """Runs until it is cancelled, and leaves no task behind."""
@@ -158,8 +161,11 @@ class Controller:
     async def _keep_cache_fresh(self, tasks: asyncio.TaskGroup) -> None:
         """Lists the stale scopes. A namespace is reconciled once all its kinds have been listed."""
         unlisted, relist_at = set(self._scopes), time.monotonic() + RELIST_SECONDS
+        start_by = time.monotonic() + WATCH_START_SECONDS
         while True:
             self._went_stale.clear()
+            if time.monotonic() >= start_by:
+                self._stale |= unlisted
             for scope in list(self._stale):
                 if await self._refresh(scope):
                     unlisted.discard(scope)
@@ -171,7 +177,7 @@ class Controller:
                     tasks.create_task(self._catch_up(waiting))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(
-                    LIST_RETRY_SECONDS if self._stale else relist_at - time.monotonic()
+                    LIST_RETRY_SECONDS if self._stale or unlisted else relist_at - time.monotonic()
                 ):
                     await self._went_stale.wait()
             if time.monotonic() >= relist_at:

@@ -54,8 +54,6 @@ class Host(Model):
 
 
 class Sample(Model):
-    """One reading of a worker's memory."""
-
     host_rss_bytes: int
     # None where the control group cannot be read.
     host: Host | None = None
@@ -113,8 +111,6 @@ class Phase(StrEnum):
 
 
 class Outcome(StrEnum):
-    """The state of one warm-up step."""
-
     PENDING = "Pending"
     RUNNING = "Running"
     PASSED = "Passed"
@@ -124,8 +120,6 @@ class Outcome(StrEnum):
 
 
 class StepReport(Model):
-    """What one warm-up step did."""
-
     name: str
     outcome: Outcome = Outcome.PENDING
     seconds: float = 0
@@ -140,8 +134,6 @@ class StepReport(Model):
 
 
 class WarmupReport(Model):
-    """One warm-up's steps, in order."""
-
     seconds: float = 0
     steps: list[StepReport] = Field(default_factory=list)
 
@@ -202,8 +194,6 @@ class LateCompile(Model):
 
 
 class Point(Model):
-    """One point in the history of a worker's reserved memory."""
-
     age_seconds: float
     reserved_bytes: int
 

@@ -54,8 +54,6 @@ class Envelope(BaseModel):
 
 
 class ServerReport(Envelope):
-    """The report of an API server."""
-
     role: Literal["server"]
     settings: Settings
     requests: int
@@ -69,16 +67,12 @@ class ServerReport(Envelope):
 
 
 class CoreReport(Envelope):
-    """The report of an engine core."""
-
     role: Literal["core"]
     asleep: bool
     pauses: int
 
 
 class Compile(BaseModel):
-    """One compiled kernel, numbered in order."""
-
     number: int
     name: str
     seconds: float

@@ -6,8 +6,7 @@
 from collections.abc import Awaitable, Callable
 
 from glowplug_agent.engine.plugin_link import EngineProcesses
-from glowplug_agent.warmup.messages import arena_problem, size
-from glowplug_plugin import moved
+from glowplug_agent.warmup import messages
 
 TRIES = 3
 STEPS_PER_TRY = 8
@@ -37,7 +36,7 @@ async def allocate(
     for worker in members.gpus:
         if not worker.arena:
             return f"On {worker.label}: The plugin allocated none. See vLLM's log."
-        if problem := arena_problem(worker.arena):
+        if problem := messages.arena_problem(worker.arena):
             return f"On {worker.label}: {problem}"
     return ""
 
@@ -45,7 +44,6 @@ async def allocate(
 def describe(members: EngineProcesses) -> str:
     """Gives the size of the first worker's arena, as the end of a sentence."""
     arena = next((worker.arena for worker in members.gpus if worker.arena), None)
-    return f"{size(arena.size_bytes)} for a peak of {size(arena.peak_bytes)}." if arena else ""
-
-
-moved.forward(__name__)
+    return (
+        f"{messages.size(arena.size_bytes)} for a peak of {messages.size(arena.peak_bytes)}." if arena else ""
+    )

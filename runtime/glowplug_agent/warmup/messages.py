@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from glowplug_agent.api.config import Step
 from glowplug_agent.engine.http import RequestError
 from glowplug_agent.engine.plugin_reports import ArenaReport
-from glowplug_plugin import moved
 
 MEMORY_REMEDY = "Lower `--max-num-seqs` or `--gpu-memory-utilization`."
 NO_PLUGIN = (
@@ -74,6 +73,3 @@ def timed_out(step: str, seconds: int, step_seconds: float) -> str:
         f"Warm-up timed out after {seconds} s, of which {step_seconds:.0f} s in step `{step}`. "
         f"Raise `warmup.timeoutSeconds`{_or_skip(step)}."
     )
-
-
-moved.forward(__name__)

@@ -12,7 +12,6 @@ from glowplug_agent.engine.http import Client, Request, RequestError, patiently
 from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.warmup.actions import Action, Batch, Beside, PlannedStep, Together
 from glowplug_agent.warmup.engine import Engine
-from glowplug_plugin import moved
 
 # vLLM limits the prompts of one request, and parses them on its event loop.
 PROMPTS_PER_REQUEST = 256
@@ -216,6 +215,3 @@ def _bulk(batch: Batch, length: int) -> Iterator[Request]:
     for start in range(0, count, PROMPTS_PER_REQUEST):
         prompts = [body["prompt"]] * min(PROMPTS_PER_REQUEST, count - start)
         yield replace(batch.bulk, body={**body, "prompt": prompts, "max_tokens": length})
-
-
-moved.forward(__name__)

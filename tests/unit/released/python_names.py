@@ -4,6 +4,7 @@ To record a release: python tests/unit/released/python_names.py CHECKOUT >tests/
 """
 
 import ast
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +14,11 @@ def parameters(function):
     named = [each.arg for each in args.posonlyargs + args.args]
     keywords = ["*", *(each.arg for each in args.kwonlyargs)] if args.kwonlyargs else []
     return f"({','.join(name for name in named + keywords if name not in ('self', 'cls'))})"
+
+
+def is_module(package, name):
+    path = f"*/{package.replace('.', '/')}/{name}"
+    return any(found for ending in ("", ".py") for found in Path(sys.argv[1]).glob(path + ending))
 
 
 def names(body, prefix=""):
@@ -26,12 +32,14 @@ def names(body, prefix=""):
                 yield prefix + name + (parameters(node) if is_plain else "")
             case ast.Assign([target]) | ast.AnnAssign(target):
                 yield from (prefix + each.id for each in ast.walk(target) if isinstance(each, ast.Name))
-            case ast.ImportFrom():
-                yield from (each.name for each in node.names if each.asname == each.name)
+            case ast.ImportFrom(module) if module.startswith("glowplug_"):
+                yield from (
+                    each.asname or each.name for each in node.names if not is_module(module, each.name)
+                )
 
 
 def is_public(name):
-    return not any(part.startswith("_") and part != "__init__" for part in name.partition("(")[0].split("."))
+    return not re.search(r"(^|\.)_(?!_init__)", name)
 
 
 if __name__ == "__main__":

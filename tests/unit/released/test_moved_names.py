@@ -52,7 +52,7 @@ def test_every_released_name_is_at_its_old_path(line):
 
 def test_the_table_holds_only_released_names():
     released = {f"{module}:{name.partition('(')[0]}" for module, *names in RELEASED for name in names}
-    released |= {line[0] for line in RELEASED}
+    released |= {line[0] for line in RELEASED} | {"glowplug_operator.cli:__version__"}
     # The commands were also attributes of the package `cli`, where they hid their own modules.
     assert {old for old in MOVED if old not in released and old.replace(":", ".") not in released} == set()
 
@@ -63,6 +63,8 @@ def test_the_table_holds_only_released_names():
         "from glowplug_plugin.members import register",
         "from glowplug_agent import caretaker; caretaker.Caretaker.see_off",
         "from glowplug_agent.server import *; serving",
+        "from glowplug_agent.launch import install_plugin; assert callable(install_plugin)",
+        "import importlib as i, glowplug_plugin.channel as c; assert c.Member is not i.reload(c).Member",
         "from glowplug_agent import hangs; vars(hangs)['Hangs']; assert 'ASK_AT' in dir(hangs)",
         "import glowplug_operator.repair.fleet as fleet; fleet.TrialNeededError",
         "from glowplug_operator.repair import fleet; fleet.TrialNeededError",

@@ -46,11 +46,16 @@ class FakeReconciler:
 
 
 class Term:
-    def __init__(self, scopes=((names.KIND, None),)):
+    def __init__(self, scopes=((names.KIND, None),), **options):
         self.forbidden = set()
         self.cache, self.listed, self.gathered, self.outages = Cache(), [], [], 0
         self.controller = Controller(
-            self, self.cache, scopes, lambda owner: FakeReconciler(self, owner.name), scrape_seconds=600
+            self,
+            self.cache,
+            scopes,
+            lambda owner: FakeReconciler(self, owner.name),
+            scrape_seconds=600,
+            **options,
         )
 
     async def refresh(self, kind, namespace, tell):
@@ -107,6 +112,16 @@ async def test_namespace_that_cannot_be_read_whole_is_left_alone_and_holds_up_no
     await until(lambda: "b" in term.gathered)
     await term.stop()
     assert caplog.messages == ["Cannot list each Pod in barred yet: forbidden"]
+
+
+async def test_scope_whose_watch_never_starts_is_listed_anyway(monkeypatch):
+    monkeypatch.setattr(workqueue, "LIST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(workqueue, "WATCH_START_SECONDS", 0.01)
+    term = Term(watches_started=False)
+    term.start(resource("a"))
+    await until(lambda: term.gathered)
+    await term.stop()
+    assert term.gathered == ["a"]
 
 
 async def test_edited_resources_come_first_and_a_fresh_change_passes_the_backlog(term):
