@@ -128,8 +128,8 @@ demo-drift: setup ## Flush a warm pod's GPU cache, and watch the operator mend i
 demo-down: ## Remove the demo's cluster
 	@GLOWPLUG_CLUSTER=demo tests/rigs/cluster/cluster.sh down
 
-test-cluster: setup ## The chart, the image and real vLLM in an embedded cluster
-	$(BIN)/pytest -v --durations=10 -m 'not slow' tests/cluster
+test-cluster: setup ## The chart, the image and real vLLM in an embedded cluster. ORDER=reverse reverses the modules
+	$(BIN)/pytest -v --durations=10 -m 'not slow' tests/cluster --module-order=$(or $(ORDER),forward)
 
 check-chart: setup ## Lint the chart
 	tests/rigs/cluster/helm.sh lint --strict --quiet charts/glowplug

@@ -1,7 +1,7 @@
-import re
-
+import psutil
 import pytest
 
+from tests.cluster import release
 from tests.cluster.workload import Workload
 from tests.rigs.cluster import control
 from tests.rigs.require import skip_unless_ci
@@ -16,32 +16,52 @@ NAMESPACE = {
 }
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--module-order", choices=("forward", "reverse"), default="forward")
+
+
+def pytest_collection_modifyitems(config, items):
     """Real engines come last. `make test` runs tests/engine meanwhile, and that has mostly ended by then."""
     items.sort(key=lambda item: item.path.name in ("test_monitoring.py", "test_serving.py"))
+    if config.getoption("--module-order") == "reverse":
+        modules = [item.path for item in reversed(items)]
+        items.sort(key=lambda item: modules.index(item.path))
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def rig():
+    """The cluster, not yet started, and glowplug's image."""
     if reason := control.why_not():
         skip_unless_ci(reason)
     cluster = control.Cluster("test")
     cluster.install()
     image = cluster.build_image()
     with cluster.owned():
+        yield cluster, image
+
+
+@pytest.fixture(scope="module")
+def cluster(rig):
+    """A new cluster for each module, so that none has to clean up or can see what another has left.
+
+    Only a process that a module starts outside the cluster could outlive it, and that fails the module.
+    """
+    cluster, image = rig
+    before = psutil.Process().children()
+    try:
         cluster.up(image)
         cluster.apply(NAMESPACE)
         yield cluster
+    finally:
+        cluster.down()
+    left = [child for child in psutil.Process().children() if child not in before]
+    assert not left, f"This module left processes running. Stop them in the fixture that starts them: {left}"
 
 
 @pytest.fixture(scope="module")
 def operator(cluster):
-    """The operator, from its image and under the chart's RBAC. It must neither crash nor lack a right."""
-    cluster.helm_install("--set", "scrapeIntervalSeconds=2")
-    yield
-    log = cluster.kubectl("logs", "--namespace", control.OPERATOR_NAMESPACE, "deployment/glowplug")
-    assert "Traceback" not in log
-    assert not re.search(r"cannot \w+ resource", log)
+    with release.installed(cluster):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,10 @@ from tests.rigs.cluster import engines
 
 @pytest.fixture(scope="module")
 def workload(workloads):
+    """Each test leaves it with one Ready pod, and with its children as they were."""
     workload = workloads("steady", engines.stand_in())
-    until(workload.is_ready, "the pod")
+    # Ready can come before the operator has read the agent's warnings, which is one more write.
+    workload.wait("Ready", "WarmWithWarnings")
     return workload
 
 
@@ -85,6 +87,8 @@ def test_budget_gives_way_to_the_users_own_so_that_the_pod_can_be_evicted(cluste
 def test_budget_can_be_turned_off(cluster, workload):
     workload.apply(disruptionBudget={"enabled": False})
     until(lambda: cluster.get("pdb", workload.name)["status"]["expectedPods"] == 0, "it to cover no pod")
+    workload.apply(disruptionBudget={"enabled": True})
+    until(lambda: cluster.get("pdb", workload.name)["status"]["expectedPods"] == 1, "it to cover the pod")
 
 
 def test_paused_resource_is_left_as_it_is(cluster, workload):
@@ -108,9 +112,12 @@ def test_caches_outlive_the_container_without_a_claim(workload):
 
     until(restarted, "the restart")
     assert workload.shell('cat "$TRITON_CACHE_DIR/k" "$HF_HOME/w"').split() == ["a", "b"]
+    workload.wait("Ready", "WarmWithWarnings")
 
 
-def test_autoscaler_and_kubectl_scale_work_up_and_down_to_zero_with_no_fight(cluster, workload):
+def test_autoscaler_and_kubectl_scale_work_up_and_down_to_zero_with_no_fight(cluster, workloads):
+    workload = workloads("scaled", engines.stand_in())
+    until(lambda: workload.get()["status"].get("replicas"), "the first pod")
     # There is no metrics server, but an autoscaler enforces its minimum without one.
     target = {"apiVersion": "glowplug.dev/v1alpha1", "kind": "VLLMDeployment", "name": workload.name}
     spec = {"scaleTargetRef": target, "minReplicas": 2, "maxReplicas": 3}
@@ -126,6 +133,7 @@ def test_autoscaler_and_kubectl_scale_work_up_and_down_to_zero_with_no_fight(clu
     fields = f"involvedObject.name={workload.name},reason=SuccessfulRescale"
     assert [each["count"] for each in cluster.get("events", "--field-selector", fields)["items"]] == [1]
     cluster.kubectl("delete", "hpa", workload.name)
+    workload.wait("Ready", "WarmWithWarnings")
     row = cluster.kubectl("get", "vllmd", workload.name, "--no-headers").split()
     assert row[1:6] == ["True", "WarmWithWarnings", "2", "2", "Unknown"]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster import release
 from tests.cluster.workload import ENGINE_PATIENCE_SECONDS, Workload, until
 from tests.rigs.cluster import engines
 from tests.rigs.cluster.control import OPERATOR_NAMESPACE, REPOSITORY, TAG
@@ -52,11 +53,17 @@ class Injected(Workload):
         return self.pod()
 
 
+@pytest.fixture
+def operator(cluster):
+    """For one test, since the others show what works with no operator."""
+    with release.installed(cluster):
+        yield
+    release.uninstall(cluster)
+
+
 @pytest.mark.slow
 def test_real_vllm_is_ready_only_when_warm_with_no_operator(cluster):
     require_engine("cpu")
-    cluster.run("helm", "uninstall", "glowplug", "-n", OPERATOR_NAMESPACE, "--ignore-not-found", "--wait")
-    until(lambda: not cluster.get("pods", "-n", OPERATOR_NAMESPACE)["items"], "the operator to stop")
     script = (
         f"/rigs/cpu/run.sh vllm serve {MODELS}/tiny --served-model-name m --max-num-seqs 8 "
         f"--max-model-len 1k --enforce-eager --kv-cache-memory-bytes {1 << 28}"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster import release
 from tests.cluster.workload import Workload, until
 from tests.rigs.cluster import engines
 from tests.rigs.cluster.control import CHART, OPERATOR_NAMESPACE, REPOSITORY, SCRIPT, TAG, CommandError
@@ -17,14 +18,9 @@ CRD = "crd/vllmdeployments.glowplug.dev"
 GLOWPLUG = Path(sys.executable).with_name("glowplug")
 
 
-def uninstall(cluster):
-    cluster.run("helm", "uninstall", "glowplug", "-n", OPERATOR_NAMESPACE, "--ignore-not-found", "--wait")
-    until(lambda: not cluster.get("pods", "-n", OPERATOR_NAMESPACE)["items"], "the operator to stop")
-
-
 @pytest.fixture
 def bare(cluster):
-    uninstall(cluster)
+    release.uninstall(cluster)
     cluster.kubectl("delete", CRD, "--ignore-not-found")
     return cluster
 
@@ -51,8 +47,7 @@ def test_operator_runs_against_a_kubeconfig_and_says_when_the_crd_is_missing(bar
     with pytest.raises(CommandError, match=r"^Error: The cluster has no VLLMDeployment CRD\. Install .*$"):
         bare.run(*command)
 
-    bare.kubectl("apply", "-f", REPO / "crds")
-    bare.kubectl("wait", "--for=condition=Established", CRD)
+    release.apply_crd(bare)
     workload = idle(bare, "from-outside")
     with subprocess.Popen([SCRIPT, "exec", *command], env=bare.env) as process:
         try:
@@ -69,8 +64,9 @@ def test_helm_alone_installs_everything_and_uninstalling_leaves_the_models_servi
     workload.apply()
     bare.kubectl("wait", "--for=condition=Ready", "vllmd/kept", "--timeout=3m")
     pod = workload.pod()["metadata"]["uid"]
+    workload.warning("WarmupWarning")
 
-    uninstall(bare)
+    release.uninstall(bare)
     assert workload.post("/v1/completions", {"prompt": "Hi"})["choices"]
     assert "finalizers" not in workload.get()["metadata"]
 

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster import release
 from tests.cluster.census import Census, with_gpus
 from tests.cluster.workload import until
 from tests.rigs.cluster import engines
-from tests.rigs.cluster.control import OPERATOR_NAMESPACE, REPOSITORY, SCRIPT, TAG, CommandError
+from tests.rigs.cluster.control import REPOSITORY, SCRIPT, TAG, CommandError
 
 ORDERED = ["Ordering", "Working", "Checking"]
 # The request, the replicas, the GPUs, and where it is held at each kill, as the repair's number and step.
@@ -114,19 +115,16 @@ def is_settled(workload):
 
 
 @pytest.fixture(scope="module")
-def stage(cluster, operator):
-    def scale(count):
-        # Not `kubectl scale`, whose claim on the field would make a later `helm upgrade` conflict.
-        cluster.helm_install("--reuse-values", "--set", f"replicas={count}")
+def operator(cluster):
+    """Only the CRD, since `doomed_operator` takes the place of the chart's."""
+    release.apply_crd(cluster)
 
-    scale(0)
+
+@pytest.fixture(scope="module")
+def stage(cluster, operator):
     cluster.apply(*HOLD_STEPS)
-    until(lambda: not cluster.get("pods", "-n", OPERATOR_NAMESPACE)["items"], "the chart's operator to stop")
     with Census(cluster) as census:
         yield census
-    remove(cluster, HOLD_STEPS + HOLD_MARKS)
-    scale(1)
-    cluster.kubectl("rollout", "status", "-n", OPERATOR_NAMESPACE, "deployment/glowplug")
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import yaml
 
 from monitoring.alerts import ALERTS
 from monitoring.recordings import RECORDINGS
-from tests.cluster import probed
+from tests.cluster import probed, release
 from tests.cluster.streams import Streams
 from tests.cluster.workload import ENGINE_PATIENCE_SECONDS, until
 from tests.rigs import grafana
@@ -85,17 +85,15 @@ def chart(cluster, operator):
     with pytest.raises(control.CommandError, match="Install prometheus-operator"):
         cluster.helm_install(*switch)
     cluster.kubectl("apply", "-f", CRDS)
-    cluster.kubectl("wait", "--for=condition=Established", "-f", CRDS)
+    cluster.kubectl("wait", "--for=condition=Established", "--timeout=3m", "-f", CRDS)
     cluster.helm_install(*switch)
     # A field that the CRDs lack is an error here, and not dropped in silence.
     manifest = cluster.run("helm", "get", "manifest", "glowplug", *IN_RELEASE)
     cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", text=manifest)
-    yield (
+    return (
         cluster.get("podmonitors", *IN_RELEASE)["items"],
         cluster.get("prometheusrule", "glowplug", *IN_RELEASE),
     )
-    cluster.helm_install("--reuse-values", "--set", "monitoring.enabled=false")
-    cluster.kubectl("delete", "-f", CRDS)
 
 
 @pytest.fixture(scope="module")
@@ -319,7 +317,7 @@ def test_the_pods_alerts_need_no_operator(cluster, prometheus, llama):
     expected = {name: alerts - {"RepairsExhausted"} for name, (_, alerts) in FAULTS.items()}
     expected[""] = {"OperatorDown"}
     # The fixture's own check will see only the next pod's log.
-    assert "Traceback" not in cluster.kubectl("logs", "deployment/glowplug", *IN_RELEASE)
+    assert "Traceback" not in release.log(cluster)
     cluster.helm_install("--reuse-values", "--set", "replicas=0")
     try:
         settles(lambda: {name: firing(prometheus, name) for name in expected}, expected)

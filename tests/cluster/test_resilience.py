@@ -1,4 +1,7 @@
-"""The operator's own faults, and the API server's."""
+"""The operator's own faults, and the API server's.
+
+The tests follow one pair of replicas, in this order: the first needs a standby that has never led.
+"""
 
 import json
 import shutil
@@ -74,8 +77,7 @@ def replicas(cluster):
     cluster.helm_install("--set", "replicas=2,logFormat=json,watchNamespaces={default}")
     replicas = Replicas(cluster)
     replicas.act()
-    yield replicas
-    replicas.workload.delete()
+    return replicas
 
 
 def test_only_the_holder_of_the_lease_acts_and_both_log_json(cluster, replicas):
@@ -196,7 +198,6 @@ def outsider(cluster, replicas, tmp_path_factory):
             process.send_signal(signal.SIGCONT)
             process.terminate()
             print(outsider.log.read_text())
-    cluster.kubectl("delete", "vllmd", "-n", outsider.NAMESPACE, "--all", "--wait=false")
     assert process.returncode == 0
     assert "Traceback" not in outsider.log.read_text()
 
@@ -235,7 +236,7 @@ def test_throttled_operator_still_converges(cluster, outsider):
         head | {"kind": "PriorityLevelConfiguration", "spec": {"type": "Limited", "limited": limits}},
         head | {"kind": "FlowSchema", "spec": flow},
     )
-    cluster.kubectl("wait", "--for=condition=Dangling=False", "flowschema/narrow")
+    cluster.kubectl("wait", "--for=condition=Dangling=False", "--timeout=3m", "flowschema/narrow")
 
     # It then meets them all at once.
     names = [f"crowd-{number}" for number in range(8)]

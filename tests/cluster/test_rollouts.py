@@ -97,7 +97,8 @@ def drain(workload):
     assert may_evict(workload, pending)
     workload.apply(disruptionBudget={"waitSeconds": 5})
     until(lambda: may_evict(workload, second), "the budget to give way", pause=2)
-    assert workload.get()["status"]["overdueReplicas"] == 1
+    # The status is written after the budget.
+    assert until(lambda: workload.get()["status"].get("overdueReplicas"), "the status") == 1
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +132,6 @@ def results(cluster, workloads, census):
             workload = workloads(name, with_gpus(cluster, name, gpus, engines.simulated()) | spec)
             futures[name] = pool.submit(play, workload, act)
         yield futures
-    cluster.kubectl("delete", "resourcequota", "two-pods")
 
 
 def test_rollout_surges_when_a_gpu_is_spare_also_for_kubectl_rollout_restart(cluster, census, results):

@@ -6,6 +6,7 @@ import re
 import pytest
 import yaml
 
+from tests.cluster import release
 from tests.cluster.workload import Workload, resource, until
 from tests.rigs.cluster import engines
 from tests.rigs.cluster.control import OPERATOR_NAMESPACE
@@ -25,9 +26,7 @@ RESTRICTED = {
 @pytest.fixture(scope="module", autouse=True)
 def namespaced(cluster):
     """The chart, installed by somebody who has no right outside three namespaces."""
-    cluster.run("helm", "uninstall", "glowplug", "-n", OPERATOR_NAMESPACE, "--ignore-not-found", "--wait")
-    if not cluster.kubectl("get", "crd/vllmdeployments.glowplug.dev", "--ignore-not-found"):
-        cluster.kubectl("apply", "-f", REPO / "crds")
+    release.apply_crd(cluster)
     cluster.kubectl("create", "namespace", LOCKED)
     cluster.kubectl("label", "namespace", LOCKED, "pod-security.kubernetes.io/enforce=restricted")
     for namespace in (OPERATOR_NAMESPACE, "default", LOCKED):
@@ -35,16 +34,8 @@ def namespaced(cluster):
             "create", "rolebinding", "tenant", "-n", namespace, "--clusterrole=cluster-admin", "--user=tenant"
         )
     values = f"crds.install=false,watchNamespaces={{default,{LOCKED}}},networkPolicy.enabled=true"
-    cluster.helm_install("--set", values, "--kube-as-user=tenant", "--create-namespace=false")
-    yield
-    log = operator_log(cluster)
-    cluster.kubectl("delete", "namespace", LOCKED, "--wait=false")
-    assert "Traceback" not in log
-    assert not re.search(r"cannot \w+ resource", log)
-
-
-def operator_log(cluster):
-    return cluster.kubectl("logs", "-n", OPERATOR_NAMESPACE, "deployment/glowplug")
+    with release.installed(cluster, "--set", values, "--kube-as-user=tenant", "--create-namespace=false"):
+        yield
 
 
 def locked(cluster, name, template):
@@ -146,7 +137,7 @@ def test_users_text_is_bounded_and_forges_no_log_line(cluster):
     workload.apply()
     assert len(workload.wait("Stalled", "ApplyRefused")["message"]) <= 1024
     assert len(workload.warning("ApplyRefused").encode()) <= 1024
-    lines = [line for line in operator_log(cluster).splitlines() if "forged" in line]
+    lines = [line for line in release.log(cluster).splitlines() if "forged" in line]
     assert lines
     assert all("default/wordy" in line and line.isprintable() for line in lines)
     workload.delete()

@@ -1,13 +1,17 @@
-"""Upgrading the operator restarts no model pod, and pods do not need the operator."""
+"""Upgrading the operator restarts no model pod, and pods do not need the operator.
+
+The tests follow two resources through one upgrade, in this order.
+"""
 
 import json
 
 import pytest
 
 from glowplug_operator import api, manifests
+from tests.cluster import release
 from tests.cluster.workload import until
 from tests.rigs.cluster import engines
-from tests.rigs.cluster.control import OPERATOR_NAMESPACE, REPOSITORY, SCRIPT, TAG
+from tests.rigs.cluster.control import REPOSITORY, SCRIPT, TAG
 
 
 def uids(workload):
@@ -37,9 +41,9 @@ def make_as_the_first_release_did(cluster, workload):
 def upgraded(cluster, workloads):
     recent, doomed = workloads("recent", engines.simulated()), workloads("doomed", engines.simulated())
     for workload in (recent, doomed):
-        until(workload.leftovers, "the children")
-    cluster.run("helm", "uninstall", "glowplug", "-n", OPERATOR_NAMESPACE, "--wait")
-    until(lambda: not cluster.get("pods", "-n", OPERATOR_NAMESPACE)["items"], "the operator to stop")
+        # The status is written after the last of the children.
+        until(lambda workload=workload: workload.condition("Ready"), "the children")
+    release.uninstall(cluster)
 
     first = workloads("first", engines.simulated())
     make_as_the_first_release_did(cluster, first)

@@ -89,7 +89,7 @@ class Prometheus:
         with (self._folder / "log").open("w") as log:
             self._process = subprocess.Popen(command, env=self._cluster.env, cwd=self._folder, stderr=log)
         try:
-            retry = ("--retry", "60", "--retry-delay", "1", "--retry-connrefused")
+            retry = ("--retry", "180", "--retry-delay", "1", "--retry-connrefused")
             self._cluster.run("curl", "-sSf", *retry, f"http://{self._address}/-/ready")
         except CommandError as error:
             self.__exit__()
