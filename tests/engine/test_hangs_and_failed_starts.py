@@ -3,8 +3,10 @@
 import contextlib
 import http.client
 import http.server
+import itertools
 import json
 import signal
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from glowplug_agent.config import Step
-
+from glowplug_plugin.channel import SOCKET_FILE
 from tests.rigs.engine import FLOAT32, LLAMA, Engine, fetch
 from tests.rigs.paths import MODELS
 
@@ -53,6 +55,48 @@ def phases_during(engine, seconds):
         seen.add(engine.status()["phase"])
         time.sleep(0.2)
     return seen
+
+
+@contextlib.contextmanager
+def in_place_of_the_agent(engine):
+    """Yields a function that sends the API server a command, and returns the report that answers it.
+
+    The agent shows no counts, and would stop the engine at the end of a drain.
+    """
+    path, numbers = engine.folder / SOCKET_FILE, itertools.count(1)
+    engine.kill_agent()
+    path.unlink()
+    try:
+        with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as stack:
+            listener.settimeout(120)
+            listener.bind(str(path))
+            listener.listen()
+            role = None
+            while role != "server":
+                connection = stack.enter_context(listener.accept()[0])
+                reports = map(json.loads, stack.enter_context(connection.makefile()))
+                role = next(reports)["role"]
+
+            def tell(command):
+                number = next(numbers)
+                connection.sendall(json.dumps({"do": command, "number": number}).encode() + b"\n")
+                return next(report for report in reports if report["answered"] == number)
+
+            yield tell
+    finally:
+        engine.start_agent()
+        engine.wait_phase("Warm")
+
+
+def post_on(connection, **body):
+    headers = {"Content-Type": "application/json"}
+    connection.request("POST", "/v1/completions", json.dumps({"prompt": "hi", **body}), headers)
+    return connection.getresponse()
+
+
+def assert_finishes(stream):
+    text = stream.read()
+    assert (b'"finish_reason":"length"' in text, text.endswith(b"[DONE]\n\n")) == (True, True)
 
 
 class TestHangs:
@@ -107,6 +151,33 @@ class TestHangs:
             assert answer.result() == 200
         assert engine.wait_phase("Warm")["hangs"] == 0
 
+    def test_server_counts_requests_but_not_probes_and_closes_connections_once_it_drains(self, engine):
+        pooled = http.client.HTTPConnection("127.0.0.1", engine.port, timeout=120)
+        with in_place_of_the_agent(engine) as tell, contextlib.closing(pooled):
+            before = tell("report")["begun"]
+
+            def counts():
+                report = tell("report")
+                return report["open"], report["begun"] - before
+
+            assert [fetch(engine.url + path)[0] for path in ("/health", "/metrics")] == [200, 200]
+            assert counts() == (0, 0)
+
+            # vLLM's own count misses a request whose body is still to come.
+            with socket.create_connection(("127.0.0.1", engine.port)) as upload:
+                upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n")
+                engine.wait(lambda: counts() == (1, 1), "open upload", 120)
+            engine.wait(lambda: counts() == (0, 1), "end of the upload", 120)
+
+            with stopped(engine, "Worker"):
+                stream = post_on(pooled, max_tokens=8, ignore_eos=True, stream=True)
+                assert (stream.headers["Connection"], counts()) == (None, (1, 2))
+                tell("drain")
+            assert_finishes(stream)
+            last = post_on(pooled, max_tokens=1)
+            assert (last.status, last.headers["Connection"]) == (200, "close")
+            engine.wait(lambda: counts() == (0, 3), "end of the requests", 120)
+
     def test_stopped_core_takes_the_pod_out_although_health_is_200(self, engine):
         with stopped(engine, "EngineCore"):
             assert "takes no step" in engine.wait_phase("Draining")["message"]
@@ -126,23 +197,16 @@ def test_drain_lets_a_stream_finish_and_then_stops_vllm_under_a_shell(tmp_path):
     engine = Engine(tmp_path, "cpu", ARGS, agent="sidecar", warmup={"skip": OTHER_STEPS})
     engine.launcher = ["sh", "-c", '"$@"; exit $?', "sh", *engine.launcher]
     with engine, contextlib.closing(http.client.HTTPConnection("127.0.0.1", engine.port)) as pooled:
-
-        def ask(**body):
-            headers = {"Content-Type": "application/json"}
-            pooled.request("POST", "/v1/completions", json.dumps({"prompt": "hi", **body}), headers)
-            return pooled.getresponse()
-
         engine.wait_phase("Warm")
         with stopped(engine, "Worker"):
-            stream = ask(max_tokens=8, ignore_eos=True, stream=True)
+            stream = post_on(pooled, max_tokens=8, ignore_eos=True, stream=True)
             # As the preStop hook does.
             (tmp_path / "stopping").touch()
             engine.wait_phase("Draining")
             assert phases_during(engine, 12) == {"Draining"}
             assert (tmp_path / "stopping").exists()
-        text = stream.read()
-        assert (b'"finish_reason":"length"' in text, text.endswith(b"[DONE]\n\n")) == (True, True)
-        last = ask(max_tokens=1)
+        assert_finishes(stream)
+        last = post_on(pooled, max_tokens=1)
         assert (last.status, last.headers["Connection"]) == (200, "close")
         engine.process.wait(120)
 
