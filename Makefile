@@ -8,7 +8,7 @@ BIN := .venv/bin
 export GLOWPLUG_CACHE ?= $(HOME)/.cache/glowplug
 
 help: ## List the targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
+	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
 
 # --- Set-up
 
@@ -43,7 +43,7 @@ test: setup ## Set up and run everything that CI runs
 	@$(MAKE) --no-print-directory -j2 -k test-lane-local test-lane-cluster
 
 test-lane-local:
-	@{ $(MAKE) -j1 check test-unit && nice $(MAKE) -j1 test-engine; } 2>&1 | sed -u 's/^/local   | /'
+	@{ $(MAKE) -j1 check test-unit test-unit-py313 && nice $(MAKE) -j1 test-engine; } 2>&1 | sed -u 's/^/local   | /'
 
 test-lane-cluster:
 	@$(MAKE) -j1 test-cluster 2>&1 | sed -u 's/^/cluster | /'
@@ -60,6 +60,17 @@ format: setup ## Format the code
 
 test-unit: setup ## The tests that need no engine and no cluster
 	$(BIN)/pytest -q --timeout 120 tests/unit
+
+# An editable install names its checkout, so each checkout has an environment of its own.
+PY313 = $(GLOWPLUG_CACHE)/python/3.13
+VENV313 = $(PY313)-venv-$(firstword $(shell pwd -P | cksum))
+UV313 = VIRTUAL_ENV="$(VENV313)" $(BIN)/uv -q --system-certs
+test-unit-py313: setup ## The unit tests on Python 3.13, which the image has
+	tests/rigs/cluster/conda.sh "$(PY313)" 'python 3.13.* *_cp313'
+	$(UV313) venv --allow-existing --python "$(PY313)/bin/python" "$(VENV313)"
+	$(UV313) pip sync --require-hashes requirements-dev.lock
+	$(UV313) pip install --no-deps --no-build-isolation -e .
+	"$(VENV313)/bin/pytest" -q --timeout 120 tests/unit
 
 test-engine: setup ## Real vLLM, on the CPU and on the pretend GPU
 	$(BIN)/pytest -v --durations=10 -m 'not slow' tests/engine
@@ -112,7 +123,7 @@ chaos: setup ## Fifteen minutes of seeded faults under streaming traffic: make c
 
 .PHONY: bench-drift bench-scale bench-check bench-help soak chaos
 .PHONY: test-slow test-gpu test-gpu-engine bench bench-strategies bench-cost bench-rewarm bench-first-request
-.PHONY: help setup lock rig-cpu rig-gpu test test-lane-local test-lane-cluster check format test-unit test-engine
+.PHONY: help setup lock rig-cpu rig-gpu test test-lane-local test-lane-cluster check format test-unit test-unit-py313 test-engine
 
 # --- Cluster
 
