@@ -133,7 +133,7 @@ BUILDER ?= $(firstword $(foreach name,docker podman buildah,$(shell command -v $
 demo: setup ## Start a cluster, install glowplug, and ask a warm model a question
 	@$(BIN)/python -m scripts.demo
 
-demo-drift: setup ## Flush a warm pod's GPU cache, and watch the operator mend it
+demo-drift: setup ## Flush a warm pod's GPU cache, and watch the operator repair it
 	@$(BIN)/python -m scripts.demo_drift
 
 demo-down: ## Remove the demo's cluster

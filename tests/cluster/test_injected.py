@@ -95,23 +95,23 @@ def test_drift_is_an_event_on_the_pod_and_only_a_pod_that_opts_in_is_rewarmed(cl
     script = "python /rigs/cluster/stand_in.py acme/m"
     with (
         Injected(cluster, "watched", engines.simulated(), script) as watched,
-        Injected(cluster, "willing", engines.simulated(), script, "--drift-action=Rewarm") as willing,
+        Injected(cluster, "opted-in", engines.simulated(), script, "--drift-action=Rewarm") as opted_in,
     ):
-        for workload in (watched, willing):
+        for workload in (watched, opted_in):
             until(workload.endpoints, "a warm pod")
             workload.fault(workload.pod(), "flush")
-        for workload in (watched, willing):
+        for workload in (watched, opted_in):
             assert workload.warning("Flushed").startswith(
                 f"Pod {workload.pod()['metadata']['name']}, engine 0"
             )
         for reason in ("Rewarm", "RepairSucceeded", "Steady"):
-            assert len(until(lambda reason=reason: willing.events(reason), f"a {reason} event")) == 1
+            assert len(until(lambda reason=reason: opted_in.events(reason), f"a {reason} event")) == 1
 
         [leader] = cluster.get("pods", "-n", OPERATOR_NAMESPACE, "-l", "app.kubernetes.io/name=glowplug")[
             "items"
         ]
         url = f"http://{leader['status']['podIP']}:8080/metrics"
-        for workload, drifting in ((watched, 1), (willing, 0)):
+        for workload, drifting in ((watched, 1), (opted_in, 0)):
             labels = {"deployment": workload.name}
             assert cluster.metric(url, "glowplug_operator_verdicts", verdict="Flushed", **labels) == drifting
             assert cluster.metric(url, "glowplug_operator_repairs_total", **labels) == 1 - drifting

@@ -199,7 +199,7 @@ def test_neither_a_start_nor_a_wake_shows_as_users_traffic(cluster, prometheus, 
         assert prometheus.values(f"max(max_over_time({each.name}{{{LLAMA}}}[1h]))") == [0], each.name
 
 
-def test_a_flush_is_reported_and_mended_with_no_restart_and_no_lost_request(prometheus, llama):
+def test_a_flush_is_reported_and_repaired_with_no_restart_and_no_lost_request(prometheus, llama):
     until(llama.is_ready, "the pod")
     life = probed.life(llama)
     with Streams(llama, **probed.REQUEST) as streams:
@@ -220,8 +220,8 @@ def test_a_flush_is_reported_and_mended_with_no_restart_and_no_lost_request(prom
         llama.apply(drift=llama.spec["drift"] | {"action": "Rewarm"})
         until(lambda: llama.condition("Drifting").get("status") == "False", "no drift")
         settles(lambda: firing(prometheus, "llama"), set())
-        mended = probed.memory(llama)
-        assert {probed.memory(llama) for _ in probed.rising_batches(llama)} == {mended}
+        repaired = probed.memory(llama)
+        assert {probed.memory(llama) for _ in probed.rising_batches(llama)} == {repaired}
     assert streams.finished > 0
     assert streams.lost == []
     assert llama.agent()["ordersEnded"] == {"Rewarm/Succeeded": 1}

@@ -1,4 +1,4 @@
-"""Drift is mended under streaming traffic, with no lost request. The engine is simulated."""
+"""Drift is repaired under streaming traffic, with no lost request. The engine is simulated."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +21,7 @@ def restarts(workload):
     return [pod["status"]["containerStatuses"][0]["restartCount"] for pod in workload.pods()]
 
 
-def mended(workload, cause):
+def repaired(workload, cause):
     until(workload.is_ready, "the pods", pause=2)
     name = workload.pods()[0]["metadata"]["name"]
 
@@ -71,11 +71,11 @@ def results(cluster, workloads, census):
         futures = {}
         for name, (replicas, gpus, cause) in cases.items():
             spec = with_gpus(cluster, name, gpus, engines.simulated()) | policy | {"replicas": replicas}
-            futures[name] = pool.submit(mended, workloads(name, spec), cause)
+            futures[name] = pool.submit(repaired, workloads(name, spec), cause)
         yield futures
 
 
-def test_flush_is_mended_by_a_rewarm_in_the_service(cluster, census, results):
+def test_flush_is_repaired_by_a_rewarm_in_the_service(cluster, census, results):
     workload, _ = results["flush"].result()
     assert repairs(workload) == [("Rewarm", "Flushed", "Succeeded")]
     assert (census.fewest_ready(workload), restarts(workload)) == (1, [0])

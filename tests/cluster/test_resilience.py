@@ -239,7 +239,7 @@ def test_throttled_operator_still_converges(cluster, outsider):
     cluster.kubectl("wait", "--for=condition=Dangling=False", "--timeout=3m", "flowschema/narrow")
 
     # It then meets them all at once.
-    names = [f"crowd-{number}" for number in range(8)]
+    names = [f"burst-{number}" for number in range(8)]
     outsider.process.send_signal(signal.SIGSTOP)
     outsider.create(*names)
     outsider.process.send_signal(signal.SIGCONT)

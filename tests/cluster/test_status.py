@@ -61,7 +61,7 @@ def test_warm_up_that_takes_too_long_names_the_field(make):
     assert "timeoutSeconds" in workload.wait("Stalled", "WarmupFailed")["message"]
 
 
-def test_bad_line_in_a_config_map_is_named_and_mending_it_needs_no_new_pod(cluster, make):
+def test_bad_line_in_a_config_map_is_named_and_fixing_it_needs_no_new_pod(cluster, make):
     good = json.dumps({"path": "/v1/completions", "body": {"prompt": "Hi"}})
     cluster.apply(requests_map(f"{good}\n{{oops\n"))
     source = {"configMapKeyRef": {"name": "warm", "key": "mine"}}
@@ -71,7 +71,7 @@ def test_bad_line_in_a_config_map_is_named_and_mending_it_needs_no_new_pod(clust
 
     cluster.apply(requests_map(good))
     # A change to the pod makes the kubelet refresh its volumes now, not within the minute.
-    cluster.kubectl("annotate", "pod", pod, "example.com/nudge=1")
+    cluster.kubectl("annotate", "pod", pod, "example.com/refresh=1")
     workload.wait("Ready", "WarmWithWarnings")
     assert workload.pod()["metadata"]["name"] == pod
     steps = {step["name"]: step for step in workload.agent()["warmup"]["steps"]}
@@ -140,7 +140,7 @@ class TestBrokenResources:
         assert workload.post("/v1/completions", {"prompt": "Hi"})["choices"]
 
     @pytest.mark.parametrize("name", BROKEN)
-    def test_each_says_why_with_the_cure(self, broken, name):
+    def test_each_says_why_with_the_remedy(self, broken, name):
         _, reason, words = BROKEN[name]
         message = broken[name].wait("Stalled", reason)["message"]
         assert words in message

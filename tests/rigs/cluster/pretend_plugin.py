@@ -1,4 +1,4 @@
-"""The stand-in engine's members, which speak to the real agent over the plugin's own channel."""
+"""The stand-in engine's vLLM processes, which speak to the real agent over the plugin's own channel."""
 
 import contextlib
 import os

@@ -122,8 +122,8 @@ ThreadingHTTPServer.request_queue_size = 128
 listener = ThreadingHTTPServer(("", args.port), Handler)
 threading.Thread(target=listener.serve_forever).start()
 if has_plugin:
-    for member in (Core(), worker, server):
-        member.start()
+    for process in (Core(), worker, server):
+        process.start()
 while args.fault and not worker.is_warm():
     time.sleep(0.5)
 for kind in args.fault:
