@@ -122,7 +122,7 @@ def test_network_policies_are_accepted_and_name_the_real_pods_and_ports(cluster,
         p["uid"] for p in selected(cluster, agents["to"][0]["podSelector"])
     ]
 
-    blocks = re.findall(r"```yaml\n(.*?)```", (REPO / "docs/security.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```yaml\n(.*?)```", (REPO / "docs/guides/security.md").read_text(), re.DOTALL)
     [documented] = [block for block in blocks if "kind: NetworkPolicy" in block]
     cluster.kubectl("apply", "-n", LOCKED, "--dry-run=server", "-f", "-", text=documented)
     spec = yaml.safe_load(documented)["spec"]

@@ -32,6 +32,13 @@ def shown(cluster, workloads):
     return workload
 
 
+def test_api_server_stores_the_subject_of_the_verdict_and_of_no_other_condition(shown):
+    subjects = {
+        each["type"]: each["subject"] for each in shown.get()["status"]["conditions"] if "subject" in each
+    }
+    assert subjects == {"Drifting": {"pod": shown.pod()["metadata"]["name"], "engine": 0, "rank": 0}}
+
+
 def test_status_shows_what_the_agent_has_measured(cluster, shown):
     kind, pod = only_pod(cluster, "shown")
     assert (kind, pod["phase"], pod["drift"]["reason"]) == ("VLLMDeployment", "Warm", "Flushed")

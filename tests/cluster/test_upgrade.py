@@ -7,7 +7,8 @@ import json
 
 import pytest
 
-from glowplug_operator import api, manifests
+from glowplug_operator import manifests
+from glowplug_operator.api import types
 from tests.cluster import release
 from tests.cluster.workload import until
 from tests.rigs.cluster import engines
@@ -22,9 +23,9 @@ def agent_image(template):
     return template["spec"]["initContainers"][0]["image"]
 
 
-def make_as_the_first_release_did(cluster, workload):
+def make_without_a_spec_hash(cluster, workload):
     """Its Deployment had no annotations, and its pods had no drain, no liveness probe and no orders."""
-    deployment, service, _ = manifests.render(api.parse(workload.get()), f"{REPOSITORY}:{TAG}")
+    deployment, service, _ = manifests.render(types.parse(workload.get()), f"{REPOSITORY}:{TAG}")
     template = deployment["spec"]["template"]
     template["metadata"]["annotations"]["glowplug.dev/template-hash"] = "first"
     pod = template["spec"]
@@ -46,7 +47,7 @@ def upgraded(cluster, workloads):
     release.uninstall(cluster)
 
     first = workloads("first", engines.simulated())
-    make_as_the_first_release_did(cluster, first)
+    make_without_a_spec_hash(cluster, first)
     doomed.delete()
     for workload in (first, recent):
         until(workload.endpoints, "a warm pod, with no operator")

@@ -46,7 +46,7 @@ def test_adopting_example_is_taken_before_and_after_inject(cluster):
 
 def test_manifests_in_the_manual_are_taken(cluster):
     """But for those of other projects, whose CRDs are not here."""
-    text = "".join(page.read_text() for page in (REPO / "docs").glob("*.md"))
+    text = "".join(page.read_text() for page in (REPO / "docs").rglob("*.md"))
     found = re.findall(r"(?ms)^(apiVersion: (?:glowplug|networking\.k8s).*?)^(?:```|END)", text)
     assert len(found) >= 3
     for manifest in found:

@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from glowplug_agent.config import Step
+
+from glowplug_agent.api.config import Step
 from glowplug_plugin.channel import SOCKET_FILE
 from tests.rigs.engine import FLOAT32, LLAMA, Engine, fetch
 from tests.rigs.paths import MODELS

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from glowplug_agent.warmup.kinds import image
 
+from glowplug_agent.engine.requests import image
 from tests.rigs.engine import PROBE, Engine, steps_of
 from tests.rigs.paths import MODELS
 

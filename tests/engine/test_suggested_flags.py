@@ -1,9 +1,9 @@
 """What `glowplug status` suggests, tried on the pretend GPU."""
 
 import pytest
-from glowplug_operator.overview.advice import suggestions
-from glowplug_operator.overview.reader import parse_report
 
+from glowplug_cli.status.advice import suggestions
+from glowplug_cli.status.reader import parse_report
 from tests.rigs.engine import LLAMA, Engine
 
 pytestmark = [pytest.mark.usefixtures("gpu_rig"), pytest.mark.slow]

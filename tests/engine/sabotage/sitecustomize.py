@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from glowplug_plugin import arena, compiles, internals, members
+from glowplug_plugin import arena, compiles, reporters, vllm_hooks
 
 MARKS = Path(os.environ["SABOTAGE_MARKS"])
 HOOKS = {
-    internals: ["on_server", "on_core", "on_worker", "on_start", "on_graphs", "on_step", "on_flush"],
-    members.Server: ["__init__", "report"],
-    members.Core: ["__init__", "_paused_or_resumed", "report"],
-    members.Worker: ["__init__", "_ended", "_captured", "_before_step", "_flushed", "obey", "report"],
+    vllm_hooks: ["on_server", "on_core", "on_worker", "on_start", "on_graphs", "on_step", "on_flush"],
+    reporters.Server: ["__init__", "report"],
+    reporters.Core: ["__init__", "_paused_or_resumed", "report"],
+    reporters.Worker: ["__init__", "_ended", "_captured", "_before_step", "_flushed", "obey", "report"],
     arena.Arena: ["prepare", "lay"],
     compiles.Compiles: ["_watch_triton", "_watch_dynamo"],
     compiles: ["_triton_name"],

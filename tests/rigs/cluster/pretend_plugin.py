@@ -10,12 +10,12 @@ from pathlib import Path
 import pretend_reports as reports
 from pretend_reports import MIB
 
-from glowplug_plugin.channel import Member
+from glowplug_plugin.channel import Reporter
 
 LEAK_BYTES_PER_SECOND = 64 * MIB
 
 
-class Server(Member):
+class Server(Reporter):
     role = "server"
 
     def __init__(self, port):
@@ -32,14 +32,14 @@ class Server(Member):
         return {"settings": self.settings, "requests": 0, "open": len(self.open), "begun": self.begun}
 
 
-class Core(Member):
+class Core(Reporter):
     role = "core"
 
     def report(self):
         return {"asleep": False, "pauses": 0}
 
 
-class Worker(Member):
+class Worker(Reporter):
     role = "worker"
 
     def __init__(self):

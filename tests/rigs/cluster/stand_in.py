@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from pretend_plugin import Core, Server, Worker
 from pretend_reports import rows_of
 
-from glowplug_plugin import causes
+from glowplug_plugin import startup_errors
 
 TOKEN_SECONDS = 0.25
 
@@ -24,7 +24,7 @@ TOKEN_SECONDS = 0.25
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 has_plugin = bool(os.environ.get("STAND_IN_PLUGIN"))
 if has_plugin:
-    causes.watch_process()
+    startup_errors.watch_process()
 parser = argparse.ArgumentParser()
 parser.add_argument("model")
 parser.add_argument("--port", type=int, default=8000)
