@@ -55,7 +55,7 @@ async def test_edited_template_is_put_back_to_the_old_rendering(upgraded):
     template = upgraded.objects["Deployment"]["spec"]["template"]
     before = copy.deepcopy(template)
     template["spec"]["containers"][0]["image"] = "other"
-    await upgraded.turn()
+    await upgraded.reconcile()
     assert upgraded.objects["Deployment"]["spec"]["template"] == before
 
 
