@@ -34,16 +34,17 @@ rig-gpu: setup ## Install CUDA vLLM and the pretend GPU (9 GB)
 
 # --- Checks and tests
 
-# The cluster's tests mostly wait, so the others run beside them.
+# Three lanes keep two cores busy: the cluster's tests mostly wait, and an engine mostly uses one core.
 test: setup ## Set up and run everything that CI runs
-	@# First and one at a time, since they all use apt. A suite whose rig is missing says why.
-	-tests/rigs/cpu/install.sh
-	-tests/rigs/gpu/install.sh
+	@# First, since it uses apt. A suite whose rig is missing says why.
 	-tests/rigs/cluster/cluster.sh install
-	@$(MAKE) --no-print-directory -j2 -k test-lane-local test-lane-cluster
+	@$(MAKE) --no-print-directory -j3 -k test-lane-engine test-lane-cluster test-lane-local
 
 test-lane-local:
-	@{ $(MAKE) -j1 check test-unit test-unit-py313 && nice $(MAKE) -j1 test-engine; } 2>&1 | sed -u 's/^/local   | /'
+	@$(MAKE) -j1 check test-unit test-unit-py313 2>&1 | sed -u 's/^/local   | /'
+
+test-lane-engine:
+	@{ tests/rigs/gpu/install.sh; tests/rigs/cpu/install.sh; nice $(MAKE) -j1 test-engine; } 2>&1 | sed -u 's/^/engine  | /'
 
 test-lane-cluster:
 	@$(MAKE) -j1 test-cluster 2>&1 | sed -u 's/^/cluster | /'
@@ -123,7 +124,7 @@ chaos: setup ## Fifteen minutes of seeded faults under streaming traffic: make c
 
 .PHONY: bench-drift bench-scale bench-check bench-help soak chaos
 .PHONY: test-slow test-gpu test-gpu-engine bench bench-strategies bench-cost bench-rewarm bench-first-request
-.PHONY: help setup lock rig-cpu rig-gpu test test-lane-local test-lane-cluster check format test-unit test-unit-py313 test-engine
+.PHONY: help setup lock rig-cpu rig-gpu test test-lane-engine test-lane-local test-lane-cluster check format test-unit test-unit-py313 test-engine
 
 # --- Cluster
 

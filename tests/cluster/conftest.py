@@ -30,14 +30,16 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def rig():
-    """The cluster, not yet started, and glowplug's image."""
+    """The cluster, with glowplug's image."""
     if reason := control.why_not():
         skip_unless_ci(reason)
     cluster = control.Cluster("test")
     cluster.install()
     image = cluster.build_image()
     with cluster.owned():
-        yield cluster, image
+        cluster.up(image)
+        cluster.save_images()
+        yield cluster
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +48,10 @@ def cluster(rig):
 
     Only a process that a module starts outside the cluster could outlive it, and that fails the module.
     """
-    cluster, image = rig
     before = psutil.Process().children()
-    try:
-        cluster.up(image)
-        cluster.apply(NAMESPACE)
-        yield cluster
-    finally:
-        cluster.down()
+    rig.reset()
+    rig.apply(NAMESPACE)
+    yield rig
     left = [child for child in psutil.Process().children() if child not in before]
     assert not left, f"This module left processes running. Stop them in the fixture that starts them: {left}"
 

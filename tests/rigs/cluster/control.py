@@ -56,6 +56,13 @@ class Cluster:
             with image.open("rb") as archive:
                 self._call(SCRIPT, "ctr", "images", "import", "-", stdin=archive)
 
+    def save_images(self) -> None:
+        self._call(SCRIPT, "save-images")
+
+    def reset(self) -> None:
+        """Replaces the cluster with an empty one, which has the saved images."""
+        self._call(SCRIPT, "reset")
+
     def down(self) -> None:
         self._call(SCRIPT, "down")
 

@@ -7,6 +7,7 @@ the agents. tests/cluster runs the same scenarios against the real ones.
 import copy
 import itertools
 import json
+import pickle
 
 from glowplug_agent.api.status import Growth, Phase, Receipt, Trend
 from glowplug_operator.api import names, types
@@ -23,9 +24,14 @@ class Killed(BaseException):
     """The operator's process ends here."""
 
 
+def clone(value):
+    """Faster than `copy.deepcopy`, on which the simulations would spend a third of their time."""
+    return pickle.loads(pickle.dumps(value))
+
+
 def merged(old, patch):
     if not isinstance(patch, dict):
-        return copy.deepcopy(patch)
+        return clone(patch)
     old = old if isinstance(old, dict) else {}
     changed = old | {key: merged(old.get(key), value) for key, value in patch.items()}
     return {key: value for key, value in changed.items() if value is not None}
@@ -35,7 +41,7 @@ class Replica:
     """A pod and its agent. Faults: flush, leak, pin (Rewarm fails), deaf, silent, broken (never warm)."""
 
     def __init__(self, world, name, template):
-        self.world, self.name, self.template = world, name, copy.deepcopy(template)
+        self.world, self.name, self.template = world, name, clone(template)
         self.annotations, self.version = dict(template["metadata"]["annotations"]), world.next_version()
         self.created = self.changed = world.now
         self.placed = self.gone_at = self.receipt = self.due = None
@@ -238,7 +244,7 @@ class World:
     def _change(self, kind, patch):
         self.objects[kind] = merged(self.objects[kind], patch)
         self.objects[kind]["metadata"]["resourceVersion"] = self.next_version()
-        return copy.deepcopy(self.objects[kind])
+        return clone(self.objects[kind])
 
     def _may_be_killed(self):
         if self.kill_in is not None:
@@ -258,7 +264,7 @@ class World:
         return next((replica for replica in self.replicas if replica.name == name), None)
 
     async def get(self, kind, *_):
-        return copy.deepcopy(self.objects.get(kind))
+        return clone(self.objects.get(kind))
 
     async def pods(self, *_):
         return [replica.document() for replica in self.replicas]
@@ -277,7 +283,7 @@ class World:
 
     async def apply(self, manifest):
         def change():
-            live, new = self.objects.get(manifest["kind"], {}), copy.deepcopy(manifest)
+            live, new = self.objects.get(manifest["kind"], {}), clone(manifest)
             generation = live.get("metadata", {}).get("generation", 0) + 1
             new["metadata"] |= {"uid": "child", "generation": generation}
             for container in new["spec"].get("template", {}).get("spec", {}).get("containers", []):
@@ -288,7 +294,7 @@ class World:
             if restarted := theirs.get(names.RESTARTED_ANNOTATION):
                 new["spec"]["template"]["metadata"]["annotations"][names.RESTARTED_ANNOTATION] = restarted
             self.objects[manifest["kind"]] = live | new
-            return copy.deepcopy(live | new)
+            return clone(live | new)
 
         if self.refusal and manifest["kind"] == "Deployment":
             raise self.refusal
