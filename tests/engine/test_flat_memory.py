@@ -179,6 +179,7 @@ def wait_ready_beside_an_early_user(engine):
     assert (codes, engine.status()["phase"]) == ({200}, "Warm")
 
 
+@pytest.mark.slow
 def test_nothing_is_cold_after_a_sleep_and_a_wake_in_two_parts(tmp_path, triton):
     args, warmup = [*LLAMA, *PROBE, "--enable-sleep-mode"], {"timeoutSeconds": 2400}
     with Engine(tmp_path, "gpu", args, agent="sidecar", env=triton, warmup=warmup) as engine:
