@@ -22,7 +22,8 @@ from tests.rigs.paths import LLAMA_DIR, REAL_GPU, RIGS
 
 T = TypeVar("T")
 GLOWPLUG = shutil.which("glowplug", path=Path(sys.executable).parent) or "glowplug"
-START_SECONDS = 900
+# The first start compiles for minutes, at low priority beside the other suites.
+START_SECONDS = 1800
 
 LLAMA = [str(LLAMA_DIR), "--served-model-name", "m", "--load-format", "dummy"]
 PROBE = ["--worker-extension-cls", "probe.Probe"]
