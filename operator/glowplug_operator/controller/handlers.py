@@ -1,8 +1,9 @@
 """The kopf handlers: what is watched, and what each event does.
 
 kopf keeps the watches open and calls these handlers. Each passes its event to the work queue
-(`workqueue.Controller.seen`), which caches the object and schedules a reconcile. kopf's other kinds of
-handler are not used: they add finalizers, which block deletion once the operator is gone.
+(`workqueue.Controller.seen`), which caches the object and schedules a reconcile. The login handler gives kopf
+its credentials, and the cleanup handler stops the operator. "What kopf does" in docs/architecture.md says why
+no other kind of handler is used.
 """
 
 import asyncio

@@ -36,6 +36,7 @@ class Facts:
 
     boot: str | None
     members: int = 0
+    # How often vLLM slept, woke, updated weights or captured graphs again. Each calls for a new warm-up.
     flushes: int = 0
     asleep: bool = False
     draining: bool = False

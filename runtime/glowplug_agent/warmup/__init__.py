@@ -1,1 +1,1 @@
-"""The warm-up: what to send, how to send it, and the proof that it worked."""
+"""The warm-up: what to send, how to send it, and how to verify that it worked."""

@@ -8,8 +8,8 @@ from glowplug_agent.engine.plugin_reports import ArenaReport
 
 MEMORY_REMEDY = "Lower `--max-num-seqs` or `--gpu-memory-utilization`."
 NO_PLUGIN = (
-    "The plugin reports no worker, so the warm-up went by requests alone: no arena, no proof and no "
-    "allocator metrics. Check that the container keeps PYTHONPATH, and that VLLM_PLUGINS, if set, "
+    "The plugin reports no worker, so the warm-up went by requests alone: no arena, no verification and "
+    "no allocator metrics. Check that the container keeps PYTHONPATH, and that VLLM_PLUGINS, if set, "
     "names `glowplug`."
 )
 

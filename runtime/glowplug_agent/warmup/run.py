@@ -130,7 +130,7 @@ class WarmupRun:
             )
         if settings and len(workers) < (expected := settings.engines * settings.world_size):
             progress.warn(
-                f"Only {len(workers)} of {expected} ranks report. The rest get no arena and no proof."
+                f"Only {len(workers)} of {expected} ranks report. The rest get no arena and are not verified."
             )
         return engine
 

@@ -36,7 +36,7 @@ class Change:
 
 
 class Proof:
-    """Runs the two steps. `nudge` is the probe request, which makes an idle worker take a step."""
+    """Allocates the arena and verifies the warm-up. `nudge` is the request that makes an idle worker step."""
 
     def __init__(
         self, members: EngineProcesses, sender: Sender, progress: Progress, nudge: Request | None
@@ -78,7 +78,7 @@ class Proof:
                     return progress.warn(shortfalls[-1])
                 if errors := self._processes.errors:
                     return progress.warn(
-                        f"The plugin failed in part, so the proof is not whole ({errors[0]})."
+                        f"The plugin failed in part, so verification is incomplete ({errors[0]})."
                     )
                 allocated = "allocated and " if any(change.measured for change in changes) else ""
                 progress.step.detail = f"Pass {number} {allocated}compiled nothing."

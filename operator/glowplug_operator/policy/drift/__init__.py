@@ -21,7 +21,7 @@ JITTER_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class PendingVerdict:
-    """A finding that has held in every report since `since`."""
+    """A verdict that has held in every report since `since`. It is pending until it is `confirmed`."""
 
     finding: Finding
     boot: str | None

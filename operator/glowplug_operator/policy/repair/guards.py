@@ -31,7 +31,11 @@ def overtaken(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
 
 
 def budget_objection(pod: Pod, fleet: Fleet) -> Hold | None:
-    """Checks a dry-run eviction, since the API server knows every PDB and every eviction under way."""
+    """Holds the repair if a dry-run eviction of the pod was refused.
+
+    Only the API server knows every PDB and every eviction under way. If it has not been asked yet, this
+    raises `DryRunNeededError`, and the controller asks it and decides again.
+    """
     if fleet.eviction is None:
         raise DryRunNeededError(pod)
     if fleet.eviction:
