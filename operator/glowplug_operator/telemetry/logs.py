@@ -40,9 +40,10 @@ class Json(logging.Formatter):
 
 
 class _OncePerMinute(logging.Filter):
-    """Drops a library's message that it logged within the last minute, numbers apart.
+    """Drops a message that kopf logged within the last minute, unless it has a traceback.
 
-    kopf logs each retry of a failing watch as an error, 30 times a minute, and has no setting for that.
+    kopf logs each retry of a failing watch as an error, 30 times a minute, and has no setting for that. The
+    retries differ only in their first number, which counts the attempts.
     """
 
     def __init__(self) -> None:
@@ -50,10 +51,10 @@ class _OncePerMinute(logging.Filter):
         self._logged_at: dict[str, float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.name.startswith("glowplug"):
+        if not record.name.startswith("kopf") or record.exc_info:
             return True
         self._logged_at = {text: at for text, at in self._logged_at.items() if record.created - at < 60}
-        text = re.sub(r"\d+", "", record.getMessage())
+        text = re.sub(r"\d+", "", record.getMessage(), count=1)
         is_new = text not in self._logged_at
         self._logged_at.setdefault(text, record.created)
         return is_new

@@ -36,12 +36,16 @@ def test_json_line_names_the_resource_and_holds_the_traceback():
     assert line["exception"].endswith("KeyError: 'bug'")
 
 
-def test_librarys_repeated_message_is_logged_once_a_minute_and_ours_every_time():
+def test_kopfs_repeated_message_is_logged_once_a_minute_and_any_other_every_time():
     throttle = logs._OncePerMinute()
 
-    def passes(second, text, name="kopf"):
-        return throttle.filter(logging.makeLogRecord({"name": name, "msg": text, "created": second}))
+    def passes(second, text, name="kopf", **more):
+        return throttle.filter(logging.makeLogRecord({"name": name, "msg": text, "created": second, **more}))
 
     assert [at for at in range(0, 130, 2) if passes(at, f"Try {at} failed: 403")] == [0, 60, 120]
     assert passes(130, "Try 1 failed: no such host")
-    assert all(passes(130, "Retrying", "glowplug_operator.controller") for _ in range(2))
+    assert passes(130, "Try 2 failed: 500")
+    assert all(passes(130, f"Try 1 failed: 403 in {namespace}") for namespace in ("team1", "team2"))
+    assert all(passes(130, "Handler failed", exc_info=(kind, kind(), None)) for kind in (KeyError, TypeError))
+    for name in ("glowplug_operator.controller", "aiohttp.server"):
+        assert all(passes(130, "Retrying", name) for _ in range(2))
