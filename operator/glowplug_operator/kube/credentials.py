@@ -60,7 +60,8 @@ async def _load_kubeconfig(settings: Configuration, paths: str, context: str | N
         await loader.load_and_set(settings)  # type: ignore[no-untyped-call]
     finally:
         kube_config.logger.removeFilter(records.append)  # type: ignore[arg-type]
-    if any(record.levelno >= logging.ERROR for record in records):
+    # As in kubectl, a client certificate makes the plugin unnecessary.
+    if any(record.levelno >= logging.ERROR for record in records) and not settings.cert_file:
         raise LoginError(f"The credential plugin of context {context} failed", "`kubectl get pods` shows why")
     return str(context), loader.current_context["context"].get("namespace") or "default"
 

@@ -136,6 +136,13 @@ async def test_failed_login_is_reported_without_the_token(kubeconfig, caplog, li
     assert TOKEN not in f"{caught.value} {caplog.text}"
 
 
+@both_callers
+async def test_client_certificate_is_used_though_the_plugin_fails(kubeconfig, old_cluster, list_pods):
+    user = FAILING_PLUGIN | {"client-certificate": "server.pem", "client-key": "server.pem"}
+    write_kubeconfig(kubeconfig, old_cluster, user, ca_file="ca.pem")
+    assert await list_pods() == ["found"]
+
+
 async def test_failed_reload_keeps_the_token_and_is_logged(kubeconfig, caplog):
     write_kubeconfig(kubeconfig)
     connection = await Connection.open()
