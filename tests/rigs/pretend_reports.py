@@ -9,7 +9,7 @@ ALLOCATOR = dict.fromkeys(("device_allocs", "device_frees", "large_segments", "r
     "device_used_bytes": 2000 * MIB,
     "device_total_bytes": 8000 * MIB,
 }
-LAID = {"size_bytes": 110 * MIB, "peak_bytes": 100 * MIB, "wanted_bytes": 110 * MIB}
+ARENA = {"size_bytes": 110 * MIB, "peak_bytes": 100 * MIB, "wanted_bytes": 110 * MIB}
 
 
 def settings(port, ranks=1):

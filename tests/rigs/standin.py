@@ -20,7 +20,7 @@ class StandIn:
         self.requests = []
         self.on_request = None
         self.max_batch = 1 << 30
-        self.arena = dict(reports.LAID)
+        self.arena = dict(reports.ARENA)
         self.extras, self.commands = [], []
         self.settings = reports.settings(self.port, ranks) | settings
         self.server = self._process("server", settings=self.settings, requests=0, open=0, begun=0)

@@ -10,7 +10,7 @@ from glowplug_operator.api.types import Json
 
 # JSON leaves these as they are, but YAML refuses them or takes them for a line break.
 _NEEDS_ESCAPE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
-# Words, paths, flags and quantities need no quotes, unless they are keywords.
+# `inline` has no PyYAML emitter to judge for it, so it leaves only words, paths, flags and quantities plain.
 _PLAIN = re.compile(r"(?:[A-Za-z/]|--?[A-Za-z]|[0-9]+(?:m|[KMG]i)$)[\w./=+@-]*(?::[\w./@-]+)*", re.ASCII)
 _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 # Kubernetes reads these as booleans or numbers, though PyYAML does not: y, n, 1e3, 0o17, 08.

@@ -58,7 +58,7 @@ def easing(size: float, seconds: float) -> Curve:
 
 
 def any_load(rng: random.Random) -> loads.Load:
-    return rng.choice([loads.wandering, loads.full, loads.idle_spells, loads.bursts])
+    return rng.choice([loads.wandering, loads.full, loads.idle_periods, loads.bursts])
 
 
 def _cache(rng: random.Random) -> Plan:
@@ -77,7 +77,7 @@ def _host_levels_off(rng: random.Random) -> Plan:
     return Plan(any_load(rng), host=rng.choice(curves))
 
 
-def _in_spells(rate: float) -> Curve:
+def _in_intervals(rate: float) -> Curve:
     """It grows for 90 s of every 180."""
     return lambda seconds: rate * (seconds // 180 * 90 + min(90, seconds % 180))
 
@@ -91,7 +91,7 @@ Cases = dict[str, Callable[[random.Random], Plan]]
 
 HEALTHY: Cases = {
     "Steady full load": lambda _: Plan(loads.full),
-    "Long idle spells": lambda _: Plan(loads.idle_spells),
+    "Long idle spells": lambda _: Plan(loads.idle_periods),
     "Bursts": lambda _: Plan(loads.bursts),
     "Random steps": lambda _: Plan(loads.random_steps),
     "A cache fills and levels off": _cache,
@@ -119,7 +119,7 @@ FAULTS: dict[str, Cases] = {
     "Leaking": {
         "Leak of 1 to 8 MiB/s": lambda rng: _leak(rng, 1, 8, free=24000),
         "Leak of 8 to 64 MiB/s": lambda rng: _leak(rng, 8, 64, free=36000),
-        "Leak that comes and goes": lambda rng: Plan(free=24000, leaked=_in_spells(spread(rng, 3, 12))),
+        "Leak that comes and goes": lambda rng: Plan(free=24000, leaked=_in_intervals(spread(rng, 3, 12))),
         "Leak, and a Rewarm every 2 minutes": lambda rng: _leak(rng, 1, 8, free=24000, rewarm_every=120),
     },
     "OutsideTorch": {

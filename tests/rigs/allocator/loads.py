@@ -39,7 +39,7 @@ def _follow(rng: random.Random, goals: Iterator[float], *, options: bool = True)
         yield steps if goal > 0 else []
 
 
-def _spells(rng: random.Random, quiet: tuple[int, int], busy: tuple[int, int], low: int) -> Iterator[float]:
+def _periods(rng: random.Random, quiet: tuple[int, int], busy: tuple[int, int], low: int) -> Iterator[float]:
     while True:
         yield from [low] * rng.randint(*quiet)
         yield from [rng.uniform(200, 1400)] * rng.randint(*busy)
@@ -56,12 +56,12 @@ def full(rng: random.Random) -> Iterator[list[Step]]:
     return _follow(rng, itertools.repeat(1400))
 
 
-def idle_spells(rng: random.Random) -> Iterator[list[Step]]:
-    return _follow(rng, _spells(rng, (120, 500), (30, 240), 0))
+def idle_periods(rng: random.Random) -> Iterator[list[Step]]:
+    return _follow(rng, _periods(rng, (120, 500), (30, 240), 0))
 
 
 def bursts(rng: random.Random) -> Iterator[list[Step]]:
-    return _follow(rng, _spells(rng, (10, 60), (3, 25), 8))
+    return _follow(rng, _periods(rng, (10, 60), (3, 25), 8))
 
 
 def ramp_to(top: int) -> Load:

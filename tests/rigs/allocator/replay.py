@@ -28,7 +28,7 @@ class Judge:
 
     # Each change of the reported verdict, with its second. None is the end of one.
     changes: list[tuple[float, str | None]] = field(default_factory=list)
-    _suspicions: dict[str, drift.PendingVerdict] = field(default_factory=dict)
+    _pending: dict[str, drift.PendingVerdict] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str | None:
@@ -36,11 +36,11 @@ class Judge:
 
     @property
     def suspects(self) -> bool:
-        return bool(self._suspicions)
+        return bool(self._pending)
 
     def scrape(self, report: Status, second: float) -> Claim:
         now = START + timedelta(seconds=second)
-        claim, self._suspicions = drift.assess([POD], {"a": report}, self._suspicions, None, DriftSpec(), now)
+        claim, self._pending = drift.assess([POD], {"a": report}, self._pending, None, DriftSpec(), now)
         if claim.status == "Unknown":
             raise RuntimeError(f"At {second:.0f} s: {claim.message}")
         if (verdict := claim.reason if claim.status == "True" else None) != self.verdict:

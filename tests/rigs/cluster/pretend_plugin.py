@@ -70,7 +70,7 @@ class Worker(Reporter):
             pinned = {"pinned": True, "size_bytes": 0} if "pin" in self.faults else {}
             self._arena_due = False
             self.counters["device_frees"] += 1
-            state |= {"arena": reports.LAID | pinned, "arenas": state["arenas"] + 1}
+            state |= {"arena": reports.ARENA | pinned, "arenas": state["arenas"] + 1}
 
     def obey(self, command):
         self._arena_due |= command["do"] == "arena"

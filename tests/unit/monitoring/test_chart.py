@@ -50,7 +50,7 @@ def test_one_switch_adds_the_monitors_and_the_shipped_rules_and_dashboard():
     assert len(json.dumps(config)) < 200 << 10
 
 
-def test_missing_crds_give_the_cure_and_the_dashboard_needs_none():
+def test_missing_crds_give_the_remedy_and_the_dashboard_needs_none():
     with pytest.raises(CommandError, match=r"monitoring\.enabled needs .* Install prometheus-operator"):
         render(crds=False)
     assert list(render(crds=False, podMonitors={"enabled": False}, rules={"enabled": False})) == ["ConfigMap"]

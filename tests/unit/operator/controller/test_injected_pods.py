@@ -131,7 +131,7 @@ async def test_pod_gets_three_rewarms_a_day_however_often_the_operator_restarts(
     ],
     ids=["only observes", "asleep", "stale", "healthy", "silent"],
 )
-async def test_willing_pod_gets_no_order_unless_it_is_warm_and_known_to_drift(agent, wanted):
+async def test_opted_in_pod_gets_no_order_unless_it_is_warm_and_known_to_drift(agent, wanted):
     workload = Workload("a")
     workload.agents["a"] = agent
     assert await workload.reconcile(0, 60, 120) == wanted

@@ -112,7 +112,7 @@ async def test_only_pod_is_replaced_by_a_corrected_version_if_it_does_not_serve(
     await world.settle()
 
 
-async def test_only_pod_is_not_taken_for_a_short_spell_of_unreadiness():
+async def test_only_pod_is_not_taken_for_a_short_interval_of_unreadiness():
     world = await fleet(1, 1)
     world.edit(args=["--new"])
     await world.run(200)
