@@ -42,7 +42,9 @@ class Workload:
         self.cluster.kubectl("delete", "vllmd", self.name, "--ignore-not-found")
 
     def get(self):
-        return self.cluster.get("vllmd", self.name)
+        return self.cluster.read(
+            f"/apis/glowplug.dev/v1alpha1/namespaces/default/vllmdeployments/{self.name}"
+        )
 
     def condition(self, kind):
         """Empty until the operator has seen the present spec."""
@@ -69,7 +71,7 @@ class Workload:
         return self.condition("Ready").get("status") == "True"
 
     def pods(self):
-        found = self.cluster.get("pods", "-l", self.selector)["items"]
+        found = self.cluster.read("/api/v1/namespaces/default/pods", labelSelector=self.selector)["items"]
         return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
 
     def pod(self):
@@ -85,13 +87,14 @@ class Workload:
             return {}
 
     def endpoints(self):
-        slices = self.cluster.get("endpointslices", "-l", f"kubernetes.io/service-name={self.name}")["items"]
+        path = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
+        slices = self.cluster.read(path, labelSelector=f"kubernetes.io/service-name={self.name}")["items"]
         endpoints = [endpoint for each in slices for endpoint in each["endpoints"] or []]
         return [endpoint["targetRef"]["name"] for endpoint in endpoints if endpoint["conditions"]["ready"]]
 
     def events(self, reason):
         fields = f"involvedObject.uid={self.get()['metadata']['uid']},reason={reason}"
-        return self.cluster.get("events", "--field-selector", fields)["items"]
+        return self.cluster.read("/api/v1/namespaces/default/events", fieldSelector=fields)["items"]
 
     def warning(self, reason):
         """The message of the one warning event with this reason."""

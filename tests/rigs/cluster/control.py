@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -89,6 +90,10 @@ class Cluster:
 
     def get(self, *args: str) -> Any:
         return json.loads(self.kubectl("get", *args, "-o", "json"))
+
+    def read(self, path: str, **query: str) -> Any:
+        """As `get`, by the API's own path. Tests poll with this, since kubectl is slow to start."""
+        return json.loads(self._call(SCRIPT, "read", f"{path}?{urlencode(query)}"))
 
     def apply(self, *objects: dict[str, Any]) -> str:
         listing = {"apiVersion": "v1", "kind": "List", "items": objects}
