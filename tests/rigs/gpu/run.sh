@@ -11,8 +11,6 @@ lib=$state/lib
 export VLLM_CACHE_ROOT="${VLLM_CACHE_ROOT:-$state/vllm}" TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-$state/triton}"
 export TORCHINDUCTOR_CACHE_DIR="${TORCHINDUCTOR_CACHE_DIR:-$state/inductor}"
 export FLASHINFER_WORKSPACE_BASE="$state" FLASHINFER_NO_DOWNLOAD=1 XDG_CACHE_HOME="$state/cache"
-# No kernel runs here, so FlashInfer needs only its host code. The device code takes most of the build.
-export FLASHINFER_EXTRA_CUDAFLAGS=--fdevice-syntax-only
 export CUDA_HOME="$state/cuda" MAX_JOBS=2 TORCHINDUCTOR_COMPILE_THREADS=1
 export PATH="$venv/bin:$PATH" PYTHONPATH="$rig/plugins${PYTHONPATH:+:$PYTHONPATH}"
 export TRITON_LIBCUDA_PATH="$lib" LD_LIBRARY_PATH="$lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
