@@ -76,6 +76,7 @@ MOVED = {
     "glowplug_agent.user_input:unshared": "glowplug_cli.yamledit.parser:unshared",
     "glowplug_agent.view": "glowplug_agent.server.status",
     "glowplug_agent.view:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
+    "glowplug_agent.view:STAGES": "glowplug_agent.engine.startup:STAGES",
     "glowplug_agent.warmup.arena:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.warmup.arena:lay": "glowplug_agent.warmup.arena:allocate",
     "glowplug_agent.warmup.engine:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",

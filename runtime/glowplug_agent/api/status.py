@@ -191,6 +191,56 @@ class LateCompile(Model):
 
     name: str
     seconds: float
+    # True if the compiler ran, false if the kernel came from a disk cache. None if that is not known.
+    built: bool | None = None
+
+
+class Kernels(Model):
+    """Where a worker's Triton kernels came from, since its process began."""
+
+    # By the compiler, and from Triton's disk cache.
+    built: int = 0
+    loaded: int = 0
+    # Built by a helper process while vLLM started. The worker then counts them as loaded.
+    built_ahead: int = 0
+    # The records of earlier starts whose kernels were loaded directly, and those that did not fit.
+    recorded: int = 0
+    dropped: int = 0
+
+
+class Archive(Model):
+    """A tar file of compile caches, named by its SHA-256."""
+
+    digest: str = Field(pattern=r"^[0-9a-f]{64}$")
+    size_bytes: int = Field(ge=0)
+
+
+class Offer(Model):
+    """What a pod offers its siblings: its caches as they were when it became warm, and what came later."""
+
+    base: Archive
+    learned: Archive | None = None
+
+
+class Caches(Model):
+    """Where the compile caches of this start came from."""
+
+    # `Sibling`, `Disk` (a volume, the image or an earlier start), `None`, or `Pending` until it is known.
+    source: str = "Pending"
+    # Why no sibling's caches are used, as one word, and the whole story as a sentence or two.
+    reason: str = ""
+    message: str = ""
+    # The pods that gave something, the base's first.
+    donors: list[str] = Field(default_factory=list)
+    size_bytes: int = 0
+    # How long the transfer took, and how long vLLM's start was held up for it and for unpacking.
+    fetch_seconds: float = 0
+    waited_seconds: float = 0
+    # Against the first start of this configuration, leaving out the weights. None if there was none.
+    saved_seconds: float | None = None
+    offer: Offer | None = None
+    # Why a warm pod offers nothing, with the remedy.
+    offer_problem: str = ""
 
 
 class Point(Model):
@@ -222,6 +272,10 @@ class Worker(Model):
     # How many kernels were compiled since the pod first became Ready, and the latest of them.
     late_compile_count: int = 0
     late_compiles: list[LateCompile] = Field(default_factory=list)
+    # None without Triton, or if its version does not tell a build from a load.
+    kernels: Kernels | None = None
+    # How torch.compile got the model's graphs: `Built` or `Loaded`. Empty if it is off.
+    model_compile: str = ""
 
 
 class EngineSummary(Model):
@@ -252,7 +306,10 @@ class Status(Model):
     warnings: list[str] = Field(default_factory=list)
     plugin_errors: list[str] = Field(default_factory=list)
     engine: EngineSummary | None = None
+    # In the phase Starting: `caches`, or the name of the `Stage` that vLLM is in.
+    stage: str | None = None
     startup: list[Stage] = Field(default_factory=list)
+    caches: Caches | None = None
     warmup: WarmupReport | None = None
     # When this boot's latest warm-up ended, in Unix time. Its requests are in vLLM's own metrics.
     warmed_at: float | None = None

@@ -10,7 +10,14 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from glowplug_agent.engine.plugin_reports import REPORT, CoreReport, Envelope, ServerReport, WorkerReport
+from glowplug_agent.engine.plugin_reports import (
+    REPORT,
+    CoreReport,
+    Envelope,
+    ServerReport,
+    StartReport,
+    WorkerReport,
+)
 
 MAX_REPORT_BYTES = 1 << 18
 # A compile or a long prefill can hold a worker's GIL for a while.
@@ -28,6 +35,8 @@ class EngineProcesses:
 
     def __init__(self) -> None:
         self._processes: dict[asyncio.StreamWriter, _Process] = {}
+        # Workers that are still starting. They take no commands, and do not count as connected processes.
+        self._starting: dict[asyncio.StreamWriter, StartReport] = {}
         self._connections: set[asyncio.StreamWriter] = set()
         self._commands = 0
         self._changed = asyncio.Event()
@@ -54,6 +63,7 @@ class EngineProcesses:
         finally:
             self._connections.discard(writer)
             self._processes.pop(writer, None)
+            self._starting.pop(writer, None)
             writer.close()
             self._notify()
 
@@ -68,6 +78,9 @@ class EngineProcesses:
                 known.report = known.report.model_copy(update=report.model_dump())
                 self._notify()
                 return
+        if isinstance(report, StartReport):
+            self._starting[writer] = report
+            return
         if isinstance(report, WorkerReport) and report.crash:
             self.last_crash = report.crash
         self._processes[writer] = _Process(report, time.monotonic())
@@ -82,14 +95,14 @@ class EngineProcesses:
     async def changed(self) -> None:
         await self._changed.wait()
 
-    def tell(self, do: str, **arguments: int) -> int:
+    def tell(self, do: str, **arguments: object) -> int:
         """Sends a command to every process without waiting, and returns the command's number."""
         self._commands += 1
         for writer in self._processes:
             writer.write(json.dumps({"do": do, "number": self._commands, **arguments}).encode() + b"\n")
         return self._commands
 
-    async def command(self, do: str, **arguments: int) -> None:
+    async def command(self, do: str, **arguments: object) -> None:
         """Sends a command, and waits until each process has answered or disconnected, or time runs out."""
         number, asked = self.tell(do, **arguments), set(self._processes)
         with contextlib.suppress(TimeoutError):
@@ -119,6 +132,10 @@ class EngineProcesses:
     def workers(self) -> list[WorkerReport]:
         workers = (p.report for p in self._processes.values() if isinstance(p.report, WorkerReport))
         return sorted(workers, key=lambda worker: (worker.engine, worker.rank))
+
+    @property
+    def starting(self) -> list[StartReport]:
+        return list(self._starting.values())
 
     @property
     def gpus(self) -> list[WorkerReport]:

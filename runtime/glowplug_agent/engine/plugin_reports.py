@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, SecretStr, TypeAdapter, model_validator
 
 from glowplug_agent.api import unwarmable
-from glowplug_agent.api.status import Graphs, MemorySplit, Sample
+from glowplug_agent.api.status import Graphs, Kernels, MemorySplit, Sample
 from glowplug_agent.api.unwarmable import Obstacle, Outcome
 
 
@@ -98,10 +98,30 @@ class CoreReport(Envelope):
     pauses: int
 
 
+class StartReport(Envelope):
+    """The stage that a worker is in, until its graphs are captured and its own reports begin."""
+
+    role: Literal["start"]
+    stage: Literal["weights", "profile", "capture"]
+
+
 class Compile(BaseModel):
     number: int
     name: str
     seconds: float
+    built: bool | None = None
+
+
+class RecordsReport(BaseModel):
+    """What a worker has made of the records that earlier starts left beside the compile caches."""
+
+    loading: bool = False
+    # The sweeps whose kernels are all loaded.
+    covered: list[str] = []
+    # How long the first start of this configuration took. None unless its caches are here.
+    first_start_seconds: float | None = None
+    # Why records cannot be read or written, with the remedy.
+    problem: str = ""
 
 
 class ArenaReport(BaseModel):
@@ -148,6 +168,9 @@ class WorkerReport(Envelope, _WithCommand):
     times: dict[str, float] = {}
     memory: MemorySplit | None = None
     limit_bytes: int | None = None
+    kernels: Kernels | None = None
+    model_compile: str = ""
+    records: RecordsReport = Field(default_factory=RecordsReport)
 
     @property
     def label(self) -> str:
@@ -155,5 +178,5 @@ class WorkerReport(Envelope, _WithCommand):
 
 
 REPORT: TypeAdapter[Envelope] = TypeAdapter(
-    Annotated[ServerReport | CoreReport | WorkerReport, Field(discriminator="role")]
+    Annotated[ServerReport | CoreReport | StartReport | WorkerReport, Field(discriminator="role")]
 )

@@ -4,15 +4,13 @@ import os
 import time
 
 from glowplug_agent.api import names
-from glowplug_agent.api.status import Arena, LateCompile, Phase, Stage, Status, Worker
-from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.api.status import Arena, LateCompile, Phase, Status, Worker
+from glowplug_agent.engine import startup
 from glowplug_agent.engine.plugin_reports import ArenaReport, WorkerReport
 from glowplug_agent.lifecycle.agent import Agent
 from glowplug_agent.warmup.messages import arena_problem
 from glowplug_agent.warmup.progress import warnings_of
 from glowplug_plugin import __version__
-
-STAGES = ("imports", "weights", "profile", "capture", "server")
 
 
 def status_of(agent: Agent, *, history: bool = False) -> Status:
@@ -24,7 +22,7 @@ def status_of(agent: Agent, *, history: bool = False) -> Status:
         ready=ready,
         message=agent.message,
         boot=boot,
-        startup=_startup(agent.members),
+        startup=startup.stages(agent.members),
         order=agent.journal.receipt,
         orders_ended=agent.journal.ended,
         hangs=agent.journal.hangs,
@@ -40,20 +38,6 @@ def status_of(agent: Agent, *, history: bool = False) -> Status:
         status.warnings = [*agent.health.warnings, *warnings_of(agent.record.report)]
         status.warmed_at = agent.record.ended_at
     return status
-
-
-def _startup(processes: EngineProcesses) -> list[Stage]:
-    """Times the stages of vLLM's start. A stage ends when the slowest process has ended it."""
-    times = [server.times for server in processes.servers] + [worker.times for worker in processes.workers]
-    ends = {name: max(at) for name in STAGES if (at := [each[name] for each in times if name in each])}
-    began = min((each["process"] for each in times if "process" in each), default=None)
-    if began is None:
-        return []
-    stages = []
-    for name, ended in ends.items():
-        stages.append(Stage(name=name, seconds=round(max(0, ended - began), 3)))
-        began = max(began, ended)
-    return stages
 
 
 def _arena(report: ArenaReport) -> Arena:
@@ -79,5 +63,7 @@ def _worker(agent: Agent, report: WorkerReport, ready: bool) -> Worker:
         limit_bytes=report.limit_bytes,
         arena=_arena(report.arena) if report.arena else None,
         late_compile_count=report.compiles - compiled_in_time,
-        late_compiles=[LateCompile(name=each.name, seconds=each.seconds) for each in late],
+        late_compiles=[LateCompile(name=each.name, seconds=each.seconds, built=each.built) for each in late],
+        kernels=report.kernels,
+        model_compile=report.model_compile,
     )
