@@ -77,6 +77,7 @@ MOVED = {
     "glowplug_agent.view": "glowplug_agent.server.status",
     "glowplug_agent.view:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.view:STAGES": "glowplug_agent.engine.startup:STAGES",
+    "glowplug_agent.view:Stage": "glowplug_agent.api.status:Stage",
     "glowplug_agent.warmup.arena:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.warmup.arena:lay": "glowplug_agent.warmup.arena:allocate",
     "glowplug_agent.warmup.engine:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
