@@ -20,6 +20,7 @@ from monitoring.rows import RESOURCES, of
 ROWS = {
     "GPU memory and latency": rows.memory_and_latency,
     "Start-up": rows.start_up,
+    "Compile caches": rows.caches,
     "Host memory": rows.host,
     "Operator": rows.operator,
 }

@@ -7,6 +7,8 @@ from grafana_foundation_sdk.models.common import VisibilityMode
 from grafana_foundation_sdk.models.dashboard import Panel
 
 from glowplug_agent.api.status import Phase
+from glowplug_agent.engine.startup import STAGES
+from glowplug_agent.server.metrics import START_STAGES
 from monitoring.labels import AGENT_JOB, OPERATOR_JOB, POD, WORKER
 from monitoring.panels import Query, bars, coloured, figure, graph, stack, states
 
@@ -33,6 +35,8 @@ PHASE_COLOURS = {
     Phase.DRAINING: "orange",
     Phase.FAILED: "red",
 }
+# In turn, so that one stage stands out from the next.
+STAGE_COLOURS = ("#3274d9", "#8ab8ff")
 
 
 def of(metric: str, *matchers: str) -> str:
@@ -211,32 +215,41 @@ def memory_and_latency() -> Panels:
             for counter, name in events.items()
         ),
     ).axis_soft_max(1)
+    built_late = of("glowplug_recent_late_compiles", 'origin="built"')
     yield (
         graph(
             "Late compiles",
-            "Kernels compiled since the pods became Ready. Each stalled every stream of its pod.",
+            "Kernels compiled since the pods became Ready. The dashed ones were built, which stalls longest.",
             "short",
             (6, 7),
             Query("{{deployment}}", f"sum by (namespace, deployment) ({of('glowplug_late_compiles_total')})"),
+            Query("{{deployment}} built", f"sum by (namespace, deployment) ({built_late})", dashed=True),
         )
         .axis_soft_max(1)
         .decimals(0)
     )
 
 
+def _phases() -> Builder[Panel]:
+    phases = dict(enumerate(Phase, 1))
+    # The stages have the higher codes, so `max` shows them in place of Starting where an agent sends them.
+    stages = dict(enumerate(START_STAGES, len(phases) + 1))
+    coded = [f"{code} * {of('glowplug_phase', f'phase={each.value!r}')}" for code, each in phases.items()]
+    coded += [f"{code} * {of('glowplug_startup_stage', f'stage={each!r}')}" for code, each in stages.items()]
+    names = {code: (each.value, PHASE_COLOURS.get(each, "#808080")) for code, each in phases.items()}
+    names |= {code: (f"Starting: {each}", STAGE_COLOURS[code % 2]) for code, each in stages.items()}
+    return states(
+        "Phase",
+        "Each pod's phase over time, and the stage of a pod that is starting.",
+        (12, 8),
+        Query("{{pod}}", f"max by ({POD}) ({' or '.join(coded)})"),
+        names,
+    )
+
+
 def start_up() -> Panels:
     steps = of("glowplug_warmup_step_duration_seconds")
-    codes = dict(enumerate(Phase, 1))
-    coded = " or ".join(
-        f"{code} * {of('glowplug_phase', f'phase={phase.value!r}')}" for code, phase in codes.items()
-    )
-    yield states(
-        "Phase",
-        "Each pod's phase over time.",
-        (12, 8),
-        Query("{{pod}}", f"max by ({POD}) ({coded})"),
-        {code: (phase.value, PHASE_COLOURS.get(phase, "#808080")) for code, phase in codes.items()},
-    )
+    yield _phases()
     yield bars(
         "Start-up, in order",
         "The time of each stage, in the pod that was slowest at it.",
@@ -244,7 +257,7 @@ def start_up() -> Panels:
         (6, 8),
         *(
             Query(stage, f"max({of('glowplug_startup_stage_duration_seconds', f'stage={stage!r}')})")
-            for stage in ("imports", "weights", "profile", "capture", "server")
+            for stage in STAGES
         ),
         # The sum of the steps: after a wake, the latest warm-up's duration covers only a few of them.
         Query("warm-up", f"max(sum by ({POD}) ({steps}))", "yellow"),
@@ -256,6 +269,46 @@ def start_up() -> Panels:
         (6, 8),
         Query("{{step}}", f"sort_desc(topk(6, max by (step) ({steps})))", "yellow"),
     )
+
+
+def caches() -> Panels:
+    # One label, since `reason` is absent on a hit.
+    origins = f'label_join({of("glowplug_cache_info")}, "origin", " ", "source", "reason")'
+    yield bars(
+        "Where the caches came from",
+        "Pods by the source of their compile caches, and by why that was not a sibling.",
+        "none",
+        (6, 8),
+        Query("{{origin}}", f"count by (origin) ({origins})"),
+        Query("Cannot offer", f"sum({of('glowplug_cache_offer_failed')})", "orange"),
+    ).decimals(0)
+    yield bars(
+        "Time saved by caches",
+        "The mean saving against a first start, beside the longest transfer and the longest wait for one.",
+        "s",
+        (6, 8),
+        Query("Saved", f"avg({of('glowplug_cache_saved_seconds')})", "green"),
+        Query("Transfer", f"max({of('glowplug_cache_fetch_duration_seconds')})"),
+        Query("vLLM waited", f"max({of('glowplug_cache_wait_duration_seconds')})", "orange"),
+    )
+    yield bars(
+        "Cache size",
+        "The most that one pod took from its siblings, and the most that one offers.",
+        "bytes",
+        (6, 8),
+        Query("Fetched", f"max({of('glowplug_cache_fetched_bytes')})"),
+        Query("Offered", f"max(sum by ({POD}) ({of('glowplug_cache_offered_bytes')}))", "green"),
+    )
+    built, loaded = (of("glowplug_kernels_total", f"origin={origin!r}") for origin in ("built", "loaded"))
+    yield bars(
+        "Kernels built and loaded",
+        "Triton kernels in the chosen pods. A pod that has its sibling's caches builds none.",
+        "none",
+        (6, 8),
+        Query("Built", f"sum({built})", "orange"),
+        Query("Built ahead", f"sum({of('glowplug_kernels_built_ahead_total')})", "yellow"),
+        Query("Loaded", f"sum({loaded})", "green"),
+    ).decimals(0)
 
 
 def host() -> Panels:

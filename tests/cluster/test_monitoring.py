@@ -247,7 +247,7 @@ def test_every_recording_and_every_panel_shows_the_real_pod(prometheus, llama):
             f"{pod} 0/0": reserved,
             f"{pod} 0/0 baseline": reserved,
         },
-        ("llama", "Late compiles"): {"llama": 0},
+        ("llama", "Late compiles"): {"llama": 0, "llama built": 0},
         ("llama", "Phase"): {pod: 3},
         ("llama", "Repairs so far"): {"Rewarm Succeeded": 1},
         ("llama", "Repairs"): {f"Rewarm of {pod}: Succeeded": 1},
@@ -272,13 +272,18 @@ def test_every_recording_and_every_panel_shows_the_real_pod(prometheus, llama):
         # For `python -m scripts.plot_dashboard`.
         (CACHE / "dashboard-results.json").write_text(json.dumps(results))
         blank = {(title, target["refId"]) for title, target in grafana.queries() if empty(title, target)}
-        return blank, {key: latest(*key) for key in expected}
+        # Time is saved only if an earlier engine has left its records in the rig's caches.
+        return blank - {("Time saved by caches", "A")}, {key: latest(*key) for key in expected}
 
     # It has no alert, was not replaced, and cannot measure what is outside torch.
     settles(
         look, ({("Alerts", "A"), ("Replacements", "A"), ("GPU memory gained since Ready", "B")}, expected)
     )
     assert latest("llama", "Verdicts over time").keys() - {"Unknown"} == {"Flushed"}
+    [(origin, pods)] = latest("llama", "Where the caches came from").items() - {("Cannot offer", 0)}
+    assert (origin.split()[1], pods) == ("NoDonor", 1)
+    kernels = latest("llama", "Kernels built and loaded")
+    assert kernels["Built"] + kernels["Loaded"] > 100
     assert latest("llama", "Flushes").keys() == {f"Flush in {pod}"}
     assert sum(latest("llama", "Where the GPU memory is").values()) == 81559 * 2**20
     assert latest("llama", "Host memory against its limit")[f"{pod} limit"] == 10 * 2**30

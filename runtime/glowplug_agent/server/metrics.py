@@ -10,10 +10,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from glowplug_agent.api.status import STALE_SECONDS, Outcome, Phase, Status, Worker
+from glowplug_agent.engine.startup import STAGES
 
 # Some labels hold what the engine said.
 MAX_LABEL_CHARACTERS = 63
 WORKER_LABELS = ("engine", "rank")
+START_STAGES = ("caches", *STAGES)
+CACHE_SOURCES = ("Sibling", "Disk", "None", "Pending")
+CACHE_REASONS = (
+    *("Off", "Standalone", "NoOperator", "NoDonor"),
+    *("DonorFailed", "TooSlow", "Refused", "NoSpace", "Dropped", "NoPlugin"),
+)
 
 Source = TypeVar("Source", Status, Worker)
 # A metric with labels of its own has a value for each combination of them.
@@ -76,6 +83,54 @@ def _repairs(status: Status) -> Series:
     return {kind: status.orders_ended.get("/".join(kind), 0) for kind in kinds}
 
 
+def _listed(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def _bounded(word: str, known: tuple[str, ...]) -> str:
+    """Keeps a label to a fixed set of values, since the word may come from vLLM's container."""
+    return word if not word or word in known else "Other"
+
+
+def _stage(status: Status) -> Series:
+    return {(_bounded(status.stage, START_STAGES),): 1} if status.stage else {}
+
+
+def _cache_source(status: Status) -> Series:
+    if not (caches := status.caches):
+        return {}
+    return {(_bounded(caches.source, CACHE_SOURCES), _bounded(caches.reason, CACHE_REASONS)): 1}
+
+
+def _once_known(field: str) -> Callable[[Status], float | None]:
+    """Reads a figure of the caches, which is not final while their source is pending."""
+    read = _at(f"caches.{field}")
+    return lambda status: read(status) if status.caches and status.caches.source != "Pending" else None
+
+
+def _offered(status: Status) -> Series:
+    offer = status.caches and status.caches.offer
+    return {(part,): archive.size_bytes for part, archive in offer or () if archive}
+
+
+def _kernels(**fields: str) -> Callable[[Worker], Series]:
+    """Reads a field of `kernels` for each value of a label."""
+    return lambda w: {(value,): getattr(w.kernels, field) for value, field in fields.items() if w.kernels}
+
+
+def _late_compiles(worker: Worker) -> Series:
+    origins = {"built": True, "loaded": False, "unknown": None}
+    return {
+        (name,): sum(each.built is built for each in worker.late_compiles) for name, built in origins.items()
+    }
+
+
+def _model_compile(worker: Worker) -> Series:
+    if not worker.model_compile:
+        return {}
+    return {(origin,): worker.model_compile.lower() == origin for origin in ("built", "loaded")}
+
+
 def _split(worker: Worker) -> Series:
     return {(part.removesuffix("_bytes"),): size for part, size in worker.memory or ()}
 
@@ -90,7 +145,7 @@ PER_POD: list[Family[Status]] = [
     Family("ready", "1 if `/readyz` passes, which it does for some pods that are not warm.", _at("ready")),
     Family(
         "phase",
-        f"1 for the present phase, and 0 for the others: {', '.join(f'`{phase}`' for phase in Phase)}.",
+        f"1 for the present phase, and 0 for the others: {_listed(Phase)}.",
         lambda status: {(phase.value,): status.phase is phase for phase in Phase},
         ("phase",),
     ),
@@ -105,6 +160,42 @@ PER_POD: list[Family[Status]] = [
         "How long each stage of vLLM's start took: `imports`, `weights`, `profile`, `capture`, `server`.",
         lambda status: {(stage.name,): stage.seconds for stage in status.startup},
         ("stage",),
+    ),
+    Family(
+        "startup_stage",
+        f"Always 1, and only while the pod is `Starting`. The stage that it is in: {_listed(START_STAGES)}.",
+        _stage,
+        ("stage",),
+    ),
+    Family(
+        "cache_info",
+        f"Always 1. Where this start's compile caches came from: {_listed(CACHE_SOURCES)}. If not from a "
+        f"sibling, `reason` says why: {_listed(CACHE_REASONS)}.",
+        _cache_source,
+        ("source", "reason"),
+    ),
+    Family("cache_fetched_bytes", "Size of the caches that came from siblings.", _once_known("size_bytes")),
+    Family("cache_fetch_duration_seconds", "How long their transfer took.", _once_known("fetch_seconds")),
+    Family(
+        "cache_wait_duration_seconds",
+        "How long vLLM's start was held up for the transfer and for unpacking.",
+        _once_known("waited_seconds"),
+    ),
+    Family(
+        "cache_saved_seconds",
+        "How much sooner the pod was warm than in the first start of its configuration, weights aside.",
+        _at("caches.saved_seconds"),
+    ),
+    Family(
+        "cache_offered_bytes",
+        "Size of what the pod offers its siblings: its `base` caches, and what it has `learned` since.",
+        _offered,
+        ("part",),
+    ),
+    Family(
+        "cache_offer_failed",
+        "1 if the pod has a problem that keeps it from offering its caches. `/status` says which.",
+        lambda status: bool(status.caches.offer_problem) if status.caches else None,
     ),
     Family("warmup_duration_seconds", "How long the latest warm-up took.", _at("warmup.seconds")),
     Family("warmup_step_duration_seconds", "How long each step that ran took.", _steps, ("step",)),
@@ -227,6 +318,35 @@ PER_WORKER: list[Family[Worker]] = [
     Family("host_rss_bytes", "Resident host memory of the worker's process.", _at("sample.host_rss_bytes")),
     Family(
         "late_compiles_total", "Kernels compiled since the pod first became Ready.", _at("late_compile_count")
+    ),
+    Family(
+        "recent_late_compiles",
+        "The latest of those, 16 at most: `built` by the compiler, `loaded` from a disk cache, or `unknown`.",
+        _late_compiles,
+        ("origin",),
+    ),
+    Family(
+        "kernels_total",
+        "Triton kernels since the worker began: `built` by the compiler, or `loaded` from the disk cache.",
+        _kernels(built="built", loaded="loaded"),
+        ("origin",),
+    ),
+    Family(
+        "kernels_built_ahead_total",
+        "Kernels that a helper process built while vLLM started. The worker then counts them as `loaded`.",
+        _at("kernels.built_ahead"),
+    ),
+    Family(
+        "kernel_records_total",
+        "Kernels on record from earlier starts: `used`, or `dropped` because they did not fit this engine.",
+        _kernels(used="recorded", dropped="dropped"),
+        ("result",),
+    ),
+    Family(
+        "model_compile",
+        "1 for how torch.compile got the model's graphs, `built` or `loaded`, and 0 for the other.",
+        _model_compile,
+        ("origin",),
     ),
 ]
 

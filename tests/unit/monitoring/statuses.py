@@ -2,11 +2,15 @@
 
 from glowplug_agent.api.status import (
     Allocator,
+    Archive,
     Arena,
+    Caches,
     EngineSummary,
     Growth,
     Host,
+    Kernels,
     MemorySplit,
+    Offer,
     Phase,
     Sample,
     Stage,
@@ -51,7 +55,16 @@ def _worker(rank):
         arena=Arena(size_bytes=2 * GIB, peak_bytes=GIB),
         memory=MemorySplit(**dict.fromkeys(MemorySplit.model_fields, GIB)),
         limit_bytes=22 * GIB,
+        kernels=Kernels(built=1, loaded=300, built_ahead=2, recorded=280, dropped=3),
+        model_compile="Loaded",
     )
+
+
+def from_a_sibling(**changes):
+    base, learned = (Archive(digest="0" * 64, size_bytes=size) for size in (60 * MIB, MIB // 4))
+    usual = {"source": "Sibling", "donors": ["llama-z"], "size_bytes": 58 * MIB}
+    times = {"fetch_seconds": 0.8, "waited_seconds": 0.3, "saved_seconds": 71}
+    return Caches(**usual | times | {"offer": Offer(base=base, learned=learned)} | changes)
 
 
 def warm(**changes):
@@ -65,6 +78,7 @@ def warm(**changes):
         startup=[Stage(name="weights", seconds=3)],
         warmup=WarmupReport(seconds=9, steps=[StepReport(name="arena", outcome="Passed", seconds=1)]),
         warmed_at=1000,
+        caches=from_a_sibling(),
         workers=[_worker(0), _worker(1)],
     )
     for path, value in changes.items():
@@ -76,5 +90,10 @@ def warm(**changes):
     return status
 
 
-def cold(phase):
-    return Status(agent_version="1", phase=Phase(phase), ready=False, message="")
+def with_every_metric():
+    """No real pod has them all at once."""
+    return warm(trend__host_seconds_to_limit=1, stage="weights")
+
+
+def cold(phase, **fields):
+    return Status(agent_version="1", phase=Phase(phase), ready=False, message="", **fields)

@@ -20,9 +20,9 @@ from monitoring.reference import operator_entries
 from tests.rigs import grafana
 from tests.rigs.cluster.prometheus import promtool
 from tests.rigs.paths import REPO
-from tests.unit.monitoring.statuses import warm
+from tests.unit.monitoring.statuses import with_every_metric
 
-AGENT_PAGE = exposition(warm(trend__host_seconds_to_limit=1)).decode()
+AGENT_PAGE = exposition(with_every_metric()).decode()
 AGENT = [sample for family in text_string_to_metric_families(AGENT_PAGE) for sample in family.samples]
 SCRAPE_LABELS = {"job", "instance", "namespace", "deployment", "pod"}
 

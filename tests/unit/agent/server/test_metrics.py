@@ -1,8 +1,8 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from glowplug_agent.api.status import Stage, StepReport, WarmupReport
+from glowplug_agent.api.status import Caches, LateCompile, Stage, StepReport, WarmupReport
 from glowplug_agent.server.metrics import PER_POD, PER_WORKER, exposition
-from tests.unit.monitoring.statuses import GIB, MIB, cold, warm
+from tests.unit.monitoring.statuses import GIB, MIB, cold, from_a_sibling, warm, with_every_metric
 
 
 def samples(page):
@@ -52,12 +52,13 @@ async def test_what_the_cpu_cannot_measure_is_absent(pod):
     status = await pod.warm()
     names = {name.removeprefix("glowplug_") for name, _ in await scrape(pod)}
     assert names >= {"warm", "host_rss_bytes", "late_compiles_total"}
-    assert {name for name in names if name.endswith("_bytes") or "allocator" in name} == {"host_rss_bytes"}
+    sizes = {name for name in names if name.endswith("_bytes") and not name.startswith("cache_")}
+    assert sizes | {name for name in names if "allocator" in name} == {"host_rss_bytes"}
     assert status.warmup.steps[-2].detail == "There is no CUDA allocator on this device."
 
 
 def test_a_full_status_gives_every_metric():
-    found = {each.name for each in samples(exposition(warm(trend__host_seconds_to_limit=1)).decode())}
+    found = {each.name for each in samples(exposition(with_every_metric()).decode())}
     assert found == {f"glowplug_{family.name}" for family in [*PER_POD, *PER_WORKER]}
 
 
@@ -101,3 +102,45 @@ def test_the_engines_words_stay_text_and_are_bounded():
     assert series(warm(startup=[Stage(name=name, seconds=1)]), "startup_stage_duration_seconds") == {
         name[:63]: 1
     }
+
+
+def test_a_hit_gives_its_source_size_and_times_and_the_offer():
+    status = warm()
+    assert series(status, "cache_info") == {"/Sibling": 1}
+    names = ("fetched_bytes", "fetch_duration_seconds", "wait_duration_seconds", "saved_seconds")
+    assert [series(status, f"cache_{name}")[""] for name in names] == [58 * MIB, 0.8, 0.3, 71]
+    assert series(status, "cache_offered_bytes") == {"base": 60 * MIB, "learned": MIB // 4}
+    assert series(status, "cache_offer_failed") == {"": 0}
+
+
+def test_a_miss_gives_its_reason_and_no_saving():
+    status = warm(caches=Caches(source="None", reason="TooSlow", waited_seconds=30, offer_problem="Full."))
+    assert series(status, "cache_info") == {"TooSlow/None": 1}
+    assert series(status, "cache_wait_duration_seconds") == {"": 30}
+    assert series(status, "cache_offer_failed") == {"": 1}
+    assert series(status, "cache_saved_seconds") == series(status, "cache_offered_bytes") == {}
+
+
+def test_a_starting_pod_gives_its_stage_and_no_figures_of_a_transfer_that_has_not_ended():
+    status = cold("Starting", stage="caches", caches=Caches())
+    assert series(status, "startup_stage") == {"caches": 1}
+    assert series(status, "cache_info") == {"/Pending": 1}
+    assert series(status, "cache_fetched_bytes") == series(warm(), "startup_stage") == {}
+
+
+def test_an_unknown_stage_source_or_reason_makes_no_new_series():
+    status = warm(stage="x", caches=from_a_sibling(source="y", reason="z"))
+    assert series(status, "startup_stage") == {"Other": 1}
+    assert series(status, "cache_info") == {"Other/Other": 1}
+
+
+def test_kernels_that_were_built_are_counted_apart_from_those_that_were_loaded():
+    late = [LateCompile(name="k", seconds=1, built=built) for built in (True, False, False, None, None, None)]
+    status = warm(late_compiles=late)
+    status.workers[0].kernels, status.workers[0].model_compile = None, ""
+    assert series(status, "kernels_total") == {"0/built/1": 1, "0/loaded/1": 300}
+    assert series(status, "kernels_built_ahead_total") == {"0/1": 2}
+    assert series(status, "kernel_records_total") == {"0/1/used": 280, "0/1/dropped": 3}
+    assert series(status, "model_compile") == {"0/built/1": 0, "0/loaded/1": 1}
+    recent = series(status, "recent_late_compiles")
+    assert [recent[f"0/{origin}/1"] for origin in ("built", "loaded", "unknown")] == [1, 2, 3]
