@@ -109,6 +109,15 @@ def notable_steps(report: WarmupReport) -> list[StepReport]:
     return [step for step in report.steps if step in slowest + proved or step.outcome in odd]
 
 
+def _late_origins(worker: Worker) -> str:
+    """Tells late builds from late loads. The agent lists only the latest, and an older one cannot tell."""
+    origins = [each.built for each in worker.late_compiles if each.built is not None]
+    if not origins:
+        return ""
+    which = "them" if len(origins) == worker.late_compile_count else f"the last {len(origins)}"
+    return f" Of {which}, {origins.count(True)} built and {origins.count(False)} loaded from disk."
+
+
 def problems(report: Report) -> list[str]:
     """Lists plugin errors, hangs and late compiles."""
     found = [f"The plugin failed: {error}" for error in report.plugin_errors]
@@ -117,8 +126,8 @@ def problems(report: Report) -> list[str]:
     for worker in report.workers:
         if worker.late_compile_count:
             names = ", ".join(dict.fromkeys(each.name for each in worker.late_compiles[-3:]))
-            late = counted(worker.late_compile_count, "compile")
-            found.append(f"{late} since Ready on {worker_name(worker, report)}{names and f' ({names})'}.")
+            late, where = counted(worker.late_compile_count, "compile"), worker_name(worker, report)
+            found.append(f"{late} since Ready on {where}{names and f' ({names})'}.{_late_origins(worker)}")
     return found
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jinja2
 
-from glowplug_cli.status import figures
+from glowplug_cli.status import figures, start
 from glowplug_cli.status.figures import Course
 from glowplug_cli.status.model import Overview
 from glowplug_plugin import __version__
@@ -76,5 +76,5 @@ def render(overview: Overview) -> str:
     )
     templates.filters["with_code"] = _with_code
     return templates.get_template("page.html").render(
-        overview=overview, f=figures, plot=plot, version=__version__
+        overview=overview, f=figures, plot=plot, start_lines=start.lines, version=__version__
     )

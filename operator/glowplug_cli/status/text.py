@@ -10,7 +10,7 @@ from rich.text import Text
 
 from glowplug_agent.api.status import Status as Report
 from glowplug_agent.api.status import StepReport, Worker
-from glowplug_cli.status import figures
+from glowplug_cli.status import figures, start
 from glowplug_cli.status.figures import Course, Part, size
 from glowplug_cli.status.model import Overview, PodView, Workload
 
@@ -70,8 +70,8 @@ def _bar(parts: Sequence[Part], width: int, block: str | None) -> Text:
 def _legend(parts: Sequence[Part], width: int, block: str | None) -> Table:
     entries = [Text.assemble(_symbol(p, block), f" {p.label:13} {size(p.bytes):>9}") for p in parts]
     grid, across = Table.grid(padding=(0, 3)), max(1, min(4, (width + 3) // 28))
-    for start in range(0, len(entries), across):
-        grid.add_row(*entries[start : start + across])
+    for at in range(0, len(entries), across):
+        grid.add_row(*entries[at : at + across])
     return grid
 
 
@@ -110,6 +110,8 @@ class _Screen:
 
     def _measured(self, report: Report) -> Iterator[Row]:
         yield from (("Warning", Text(problem, "yellow")) for problem in figures.problems(report))
+        for line in start.lines(report):
+            yield line.label, Text(line.text, "yellow" if line.is_warning else "")
         if report.warmup:
             yield "Warm-up", figures.warmup_summary(report.warmup)
             if steps := report.warmup.steps if self._wide else figures.notable_steps(report.warmup):

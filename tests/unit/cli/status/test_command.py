@@ -11,12 +11,13 @@ import pytest
 from aiohttp import web
 from click.testing import CliRunner
 
-from glowplug_agent.api.status import Phase, Point, Receipt
+from glowplug_agent.api.status import Caches, Phase, Point, Receipt
 from glowplug_cli.main import main
 from glowplug_cli.status import figures, page, reader, text
 from glowplug_operator.api import names
 from tests.rigs.engine import free_port
 from tests.unit.cli.status.scenes import GIB, condition, gpu, pod, report, resource
+from tests.unit.monitoring.statuses import from_a_sibling
 
 TOKEN = "t-0123456789"
 EVIL = '\x1b[2J\x1b]0;x\x07\x9b\u202e[/b]:smile:"><script>alert(1)</script>'
@@ -107,6 +108,13 @@ def test_a_pod_shows_its_phase_warm_up_memory_verdict_repair_and_suggestion(api)
     assert "chat" not in shown
     assert "chat Passed" in words("-o", "wide")
     assert {method for method, _ in api.requests} == {"GET"}
+
+
+def test_every_format_says_where_the_caches_came_from(api):
+    api.agents["llama-a"] = report(caches=from_a_sibling())
+    assert "Caches From llama-z: 58 MiB in 0.8 s." in words()
+    assert "<h4>Caches</h4><p>From llama-z: 58 MiB in 0.8 s." in words("--html", "-")
+    assert pods()["llama-a"]["agent"]["caches"]["savedSeconds"] == 71
 
 
 def test_namespaces_and_names_select_as_in_kubectl(api):
@@ -264,6 +272,7 @@ def test_text_from_a_pod_is_shown_and_never_obeyed(api, tmp_path):
         phase=Phase.FAILED, outcome="Failed", detail=EVIL, message=EVIL, order=order, plugin_errors=[EVIL]
     )
     evil.workers[0].device = evil.engine.version = evil.warmup.steps[1].name = EVIL
+    evil.stage, evil.caches = EVIL, Caches(source="Sibling", donors=[EVIL], message=EVIL, offer_problem=EVIL)
     api.agents["llama-a"] = evil
     api.lists["pods"].append(pod("llama-b"))
     api.agents["llama-b"] = report()
@@ -272,7 +281,7 @@ def test_text_from_a_pod_is_shown_and_never_obeyed(api, tmp_path):
     html = (tmp_path / "page.html").read_text()
     for output in (status().stdout, status("-o", "json").stdout, html):
         assert not re.search("[\x1b\x07\x9b\u202e]|u001b", output)
-    assert html.count("&lt;script&gt;") >= 7
+    assert html.count("&lt;script&gt;") >= 11
     tags = Tags(html)
     assert "svg" in tags.names
     assert "script" not in tags.names

@@ -1,0 +1,85 @@
+"""Describes a pod's start: its stages, its compile caches and its kernels. An older agent gives fewer."""
+
+from dataclasses import dataclass
+
+from glowplug_agent.api.status import Caches, Offer, Worker
+from glowplug_agent.api.status import Status as Report
+from glowplug_cli.status.figures import counted, seconds, size, worker_name
+
+MAX_DONORS_NAMED = 3
+# The reasons for which a pod went without caches that a sibling may have had. The others are normal.
+FAULTS = ("DonorFailed", "TooSlow", "Refused", "NoSpace", "Dropped", "NoPlugin")
+_SOURCES = {"Disk": "From the pod's own disk", "None": "None", "Pending": "Not known yet"}
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    text: str
+    is_warning: bool = False
+
+
+def _sentences(*parts: str | None) -> str:
+    return " ".join(filter(None, parts))
+
+
+def _size(count: int) -> str:
+    """A few late kernels take less than the MiB in which memory is shown."""
+    return size(count) if count >= 1 << 20 else f"{count >> 10} KiB"
+
+
+def _stages(report: Report) -> str:
+    ended = [f"{each.name} {seconds(each.seconds)}" for each in report.startup if each.name != report.stage]
+    return ", ".join([*ended, f"now in {report.stage}"] if report.stage else ended)
+
+
+def _source(caches: Caches) -> str:
+    if caches.source != "Sibling":
+        why = f" ({caches.reason})" if caches.reason else ""
+        return f"{_SOURCES.get(caches.source, caches.source)}{why}."
+    donors = ", ".join(caches.donors[:MAX_DONORS_NAMED]) or "a sibling"
+    if (more := len(caches.donors) - MAX_DONORS_NAMED) > 0:
+        donors += f" and {more} more"
+    return f"From {donors}: {_size(caches.size_bytes)} in {seconds(caches.fetch_seconds)}."
+
+
+def _caches(caches: Caches) -> str:
+    waited = f"vLLM waited {seconds(caches.waited_seconds)}." if caches.waited_seconds >= 0.05 else None
+    saved = None if caches.saved_seconds is None else f"They saved {seconds(caches.saved_seconds)}."
+    return _sentences(_source(caches), caches.message, waited, saved)
+
+
+def _offer(offer: Offer) -> str:
+    learned = f", and {_size(offer.learned.size_bytes)} learned since it was warm" if offer.learned else ""
+    return f"{_size(offer.base.size_bytes)}{learned}."
+
+
+def _kernels(worker: Worker) -> str:
+    graphs = worker.model_compile and f"torch.compile's graphs were {worker.model_compile.lower()}."
+    if not (kernels := worker.kernels):
+        return graphs
+    ahead = f" ({kernels.built_ahead:,} of them built ahead)" if kernels.built_ahead else ""
+    return _sentences(
+        f"{kernels.built:,} built, {kernels.loaded:,} loaded{ahead}.",
+        f"{counted(kernels.recorded, 'record')} used." if kernels.recorded else None,
+        f"{counted(kernels.dropped, 'record')} did not fit." if kernels.dropped else None,
+        graphs,
+    )
+
+
+def _kernels_of_ranks(report: Report) -> str:
+    """Names the ranks only if they differ."""
+    each = {worker_name(worker, report): _kernels(worker) for worker in report.workers}
+    if len(set(each.values())) == 1:
+        return next(iter(each.values()))
+    return _sentences(*(f"{name}: {text}" for name, text in each.items() if text))
+
+
+def lines(report: Report) -> list[Line]:
+    found = [Line("Start", _stages(report))]
+    if caches := report.caches:
+        found.append(Line("Caches", _caches(caches), is_warning=caches.reason in FAULTS))
+        offer = _sentences(_offer(caches.offer) if caches.offer else None, caches.offer_problem)
+        found.append(Line("Offers", offer, is_warning=bool(caches.offer_problem)))
+    found.append(Line("Kernels", _kernels_of_ranks(report)))
+    return [line for line in found if line.text]
