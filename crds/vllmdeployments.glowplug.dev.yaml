@@ -131,17 +131,19 @@ spec:
                       type: object
                       description: Where its value comes from, such as a `secretKeyRef`, as in a container.
               cache:
-                required:
-                - claimName
                 type: object
-                description: Where weights and compile caches are kept. Without it they last as long as the pod.
+                description: How weights and compile caches outlast a pod.
                 properties:
                   claimName:
-                    description: A PersistentVolumeClaim in the same namespace. Replicas and resources may share
-                      it.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
+                    description: A PersistentVolumeClaim in the same namespace, for the weights and the compile
+                      caches. Replicas and resources may share it. Without it, they last as long as the pod.
+                  share:
+                    type: boolean
+                    description: Whether warm pods hand their compile caches to new pods of this resource and image.
+                      If it is not set they do, unless there is a `claimName`. Editing it restarts nothing.
               warmup:
                 type: object
                 description: What happens before a pod is Ready.

@@ -30,7 +30,10 @@ from glowplug_cli import errors, options
     metavar="Report|Rewarm",
     help="What the operator, if there is one, does about a pod that drifts.",
 )
-@click.option("--config", metavar="FILE", help="A YAML file with a `warmup:` and a `lifecycle:` block.")
+@click.option(
+    "--no-share-caches", is_flag=True, help="Keep the pods from handing their compile caches to each other."
+)
+@click.option("--config", metavar="FILE", help="A YAML file with `warmup:`, `lifecycle:` or `cache:` blocks.")
 @options.agent_image
 @click.argument("file", metavar="FILE|-")
 @click.pass_context
@@ -42,6 +45,7 @@ def inject(
     skip: tuple[str, ...],
     observe_only: bool,
     drift_action: str,
+    no_share_caches: bool,
     config: str | None,
     agent_image: str,
     file: str,
@@ -57,7 +61,8 @@ def inject(
       kubectl get deployment vllm -o yaml | glowplug inject --agent-image IMAGE -
       glowplug inject --remove injected.yaml
     """
-    for name in ("containers", "skip", "observe_only", "drift_action", "config") if remove else ():
+    choices = ("containers", "skip", "observe_only", "drift_action", "no_share_caches", "config")
+    for name in choices if remove else ():
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             flag = next(option.opts[0] for option in inject.params if option.name == name)
             raise click.UsageError(f"--remove takes out everything. Leave out {flag}.")
@@ -74,7 +79,8 @@ def inject(
     else:
         is_given = context.get_parameter_source("agent_image") is not ParameterSource.DEFAULT
         image, rewarm = agent_image if is_given else None, drift_action == "Rewarm"
-        settings = Options(image, load_config(config), containers, observe_only, rewarm, skip)
+        share = not no_share_caches
+        settings = Options(image, load_config(config), containers, observe_only, rewarm, skip, share)
         result = inject_file(file, settings)
     for line in result.report:
         click.echo(line, err=True)

@@ -12,11 +12,18 @@ from glowplug_operator.api.types import WarmupSpec
 from glowplug_operator.manifests import sidecar
 
 
+class CacheConfig(Strict):
+    """The part of a VLLMDeployment's `cache` that fits a pod whose volumes are the user's own."""
+
+    share: bool = True
+
+
 class Config(Strict):
-    """The `--config` file: a VLLMDeployment's `warmup` and `lifecycle` blocks."""
+    """The `--config` file: a VLLMDeployment's `warmup`, `lifecycle` and `cache` blocks."""
 
     warmup: WarmupSpec = Field(default_factory=WarmupSpec)
     lifecycle: Lifecycle = Field(default_factory=Lifecycle)
+    cache: CacheConfig = Field(default_factory=CacheConfig)
 
     @field_validator("warmup", mode="before")
     @classmethod
@@ -43,6 +50,8 @@ class Options:
     rewarm: bool = False
     # The workloads to leave out, as NAME or KIND/NAME.
     skip: tuple[str, ...] = ()
+    # False keeps the pods from handing compile caches to each other, as `cache.share` in the config does.
+    share_caches: bool = True
 
 
 def load_config(path: str | None) -> Config:

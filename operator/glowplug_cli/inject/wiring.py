@@ -154,6 +154,8 @@ def add(template: Template, chosen: dict[str, str], options: Options) -> list[st
     annotations = {names.CONFIG_ANNOTATION: _annotation(config)}
     if options.rewarm and any(has_probes):
         annotations[names.DRIFT_ACTION_ANNOTATION] = "Rewarm"
+    if not (options.share_caches and options.config.cache.share):
+        annotations[names.SHARE_ANNOTATION] = "false"
     template.note("labels", {names.WORKLOAD_LABEL: label_value(name_of(template.owner))})
     template.note("annotations", annotations | {names.RECORD_ANNOTATION: ""})
     record = {"containers": chosen, "undo": undo.record(before, template.body)}

@@ -17,6 +17,7 @@ DEFAULT_IMAGE = f"localhost/glowplug:{__version__}"
 NAME_LABEL = f"{GROUP}/name"
 CONFIG_ANNOTATION = f"{GROUP}/agent-config"
 ORDER_ANNOTATION = f"{GROUP}/order"
+SIBLINGS_ANNOTATION = f"{GROUP}/siblings"
 # Tells Prometheus how to scrape vLLM.
 SCHEME_ANNOTATION = f"{GROUP}/scheme"
 TEMPLATE_ANNOTATION = f"{GROUP}/template-hash"
@@ -28,6 +29,7 @@ RENDER_ANNOTATION = f"{GROUP}/render"
 # What `inject` puts on the pods of a workload that is not ours, and the last on the workload itself.
 WORKLOAD_LABEL = f"{GROUP}/workload"
 DRIFT_ACTION_ANNOTATION = f"{GROUP}/drift-action"
+SHARE_ANNOTATION = f"{GROUP}/share-caches"
 RECORD_ANNOTATION = f"{GROUP}/injected"
 LAYOUT_ANNOTATION = f"{GROUP}/original-layout"
 

@@ -83,10 +83,17 @@ class EnvVar(Strict):
 
 
 class Cache(Strict):
-    claim_name: str = Field(
+    claim_name: str | None = Field(
+        None,
         pattern=_OBJECT_NAME,
         max_length=253,
-        description="A PersistentVolumeClaim in the same namespace. Replicas and resources may share it.",
+        description="A PersistentVolumeClaim in the same namespace, for the weights and the compile caches. "
+        "Replicas and resources may share it. Without it, they last as long as the pod.",
+    )
+    share: bool | None = Field(
+        None,
+        description="Whether warm pods hand their compile caches to new pods of this resource and image. "
+        "If it is not set they do, unless there is a `claimName`. Editing it restarts nothing.",
     )
 
 
@@ -193,10 +200,7 @@ class Spec(Strict):
         description="The `vllm` container's environment. It wins over glowplug's defaults.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
     )
-    cache: Cache | None = Field(
-        None,
-        description="Where weights and compile caches are kept. Without it they last as long as the pod.",
-    )
+    cache: Cache | None = Field(None, description="How weights and compile caches outlast a pod.")
     warmup: WarmupSpec = Field(default_factory=WarmupSpec, description="What happens before a pod is Ready.")
     drift: DriftSpec = Field(
         default_factory=DriftSpec,
@@ -220,6 +224,12 @@ class Spec(Strict):
         if repeated := [name for name in variables if variables.count(name) > 1]:
             raise ValueError(f"env sets {repeated[0]} twice; remove one")
         return self
+
+    @property
+    def shares_caches(self) -> bool:
+        cache = self.cache or Cache()
+        # A claim holds the caches already.
+        return cache.claim_name is None if cache.share is None else cache.share
 
 
 class Subject(Model):

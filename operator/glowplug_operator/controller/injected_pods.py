@@ -9,6 +9,8 @@ from glowplug_agent.api.status import Order
 from glowplug_agent.api.status import Status as Report
 from glowplug_operator.api import names
 from glowplug_operator.api.conditions import Event
+from glowplug_operator.controller.agent_scraper import RecentReports
+from glowplug_operator.controller.siblings import SiblingAnnotations
 from glowplug_operator.controller.vllmdeployment import Services
 from glowplug_operator.kube.cache import INJECTED
 from glowplug_operator.kube.cluster import ClusterError
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class InjectedPodsReconciler:
-    """Reports drift as events on the pods, and orders a Rewarm of those that opt in. It has no status."""
+    """Tells pods of siblings, reports drift as events, and Rewarms those that opt in. It has no status."""
 
     is_blocked = False
     written_version: str | None = None
@@ -31,6 +33,8 @@ class InjectedPodsReconciler:
         self._cluster, self._scraper = services.cluster, services.scraper
         self._namespace, self._name = namespace, name
         self._pods: list[Pod] = []
+        self._recent = RecentReports()
+        self._siblings = SiblingAnnotations(services.cluster, INJECTED, namespace)
         self._opted_in = frozenset[str]()
         # These three are by pod UID.
         self._pending_verdicts: dict[str, drift.PendingVerdict] = {}
@@ -40,7 +44,7 @@ class InjectedPodsReconciler:
 
     @property
     def has_pods_on_the_way(self) -> bool:
-        return self._awaited is not None
+        return self._awaited is not None or self._siblings.is_awaited
 
     async def gather(self) -> bool:
         """Reads the workload's pods from the cache. Returns False if none is left."""
@@ -56,9 +60,16 @@ class InjectedPodsReconciler:
         return bool(items)
 
     async def report(self, now: datetime) -> None:
+        heard = [pod for pod in self._pods if pod.ready or pod.takes_siblings]
+        answers = await asyncio.gather(*map(self._scraper.read, heard))
+        self._recent.update(heard, answers, now)
+        if await self._siblings.update(self._pods, self._recent.reports, now, share=True):
+            # An order needs the pod's new version.
+            await self.gather()
+
         ready = [pod for pod in self._pods if pod.ready]
-        answers = await asyncio.gather(*map(self._scraper.read, ready))
-        reports = {pod.uid: report for pod, report in zip(ready, answers, strict=True) if report}
+        answered = {pod.uid: report for pod, report in zip(heard, answers, strict=True) if report}
+        reports = {pod.uid: answered[pod.uid] for pod in ready if pod.uid in answered}
         _, self._pending_verdicts = drift.assess(
             ready, reports, self._pending_verdicts, None, injected_pods.POLICY, now
         )

@@ -1,7 +1,7 @@
 """Reconciles one VLLMDeployment.
 
 `gather` reads the cache and applies the children. `report` scrapes the agents, asks `policy`, writes the
-status if it changed, and only then annotates pods, so that a restarted operator knows what it had begun.
+status if it changed, and only then orders repairs, so that a restarted operator knows what it had begun.
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from glowplug_operator.controller.agent_scraper import RecentReports, Scraper
 from glowplug_operator.controller.ended_pods import EndedPods
 from glowplug_operator.controller.mounts import MountFailures
 from glowplug_operator.controller.pdb import OtherBudgets
+from glowplug_operator.controller.siblings import SiblingAnnotations
 from glowplug_operator.kube.cluster import Cluster, ClusterError
 from glowplug_operator.policy import drift, events, patience, repair, status, warmth
 from glowplug_operator.policy.diagnosis import Obstacle
@@ -76,6 +77,7 @@ class Reconciler:
         )
         self._mounts = MountFailures(services.cluster, namespace)
         self._ended = EndedPods(services.cluster, namespace)
+        self._siblings = SiblingAnnotations(services.cluster, "Pod", namespace)
         self._owner: Json = {}
         self._version = ""
         self._spec: types.Spec | None = None
@@ -108,7 +110,7 @@ class Reconciler:
     @property
     def has_pods_on_the_way(self) -> bool:
         """Whether a pod is starting or a repair is running, so that the agents are scraped more often."""
-        if self._status.running_repair or self._needs_quota_retry():
+        if self._status.running_repair or self._needs_quota_retry() or self._siblings.is_awaited:
             return True
         pods, reports = self._facts.pods if self._facts else (), self._recent.reports
         return any(
@@ -166,6 +168,8 @@ class Reconciler:
         if (self._is_stale or await self._children.budget.has_new_rival()) and not await self.gather():
             return
         facts, old = await self._observe(now), self._status
+        # First, since a new pod waits for it, and whatever becomes of the status.
+        told = await self._tell_siblings(facts, now)
         if self._crd_is_outdated:
             facts = replace(facts, frozen=True, notices=[_CRD_OUTDATED, *facts.notices])
         policy = self._spec.drift if self._spec else types.DriftSpec()
@@ -177,7 +181,8 @@ class Reconciler:
             self._export_metrics(facts, decision)
             await self._write_status(old, self._decide_status(facts, drifting, decision, now), now)
             if not self._crd_is_outdated:
-                await self._annotate(facts.pods, decision)
+                # A pod that was just written has a new version, whose event brings another reconcile.
+                await self._annotate([pod for pod in facts.pods if pod.uid not in told], decision)
             await self._retry_refused_pods(now)
         except ClusterError as error:
             if error.code not in _CONFLICTS:
@@ -210,6 +215,13 @@ class Reconciler:
             leaving=leaving,
             freed_at=self._freed_at,
         )
+
+    async def _tell_siblings(self, facts: status.Facts, now: datetime) -> set[str]:
+        if self._spec is None:
+            return set()
+        told = await self._siblings.update(facts.pods, facts.reports, now, share=self._spec.shares_caches)
+        self._is_stale |= bool(told)
+        return told
 
     async def _decide_repairs(self, facts: status.Facts, now: datetime) -> repair.Decision:
         old, progress = self._status, facts.progress

@@ -8,8 +8,9 @@ from typing import Any
 from glowplug_operator.api import names
 from glowplug_operator.api.quantity import amount
 from glowplug_operator.api.types import Json, Spec
+from glowplug_operator.manifests import storage
 from glowplug_operator.manifests.deployment import digest
-from glowplug_operator.manifests.sidecar import HEADER_ENV
+from glowplug_operator.manifests.sidecar import HEADER_ENV, env_list
 
 _NOT_IN_PODS = {"replicas", "drift", "rollout", "disruption_budget", "paused"}
 # An object's annotations may total 256 KiB.
@@ -26,6 +27,8 @@ def spec_hash(spec: Spec) -> str:
     Defaults are left out, so that a release can add fields. So never change a field's default.
     """
     fields = spec.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_PODS)
+    # The pods learn of it through an annotation of their own.
+    fields.get("cache", {}).pop("share", None)
     return digest({name: value for name, value in fields.items() if value != {}})
 
 
@@ -60,12 +63,17 @@ def _users_part(template: Json, overlay: Json) -> Json:
     volumes = {"glowplug-cache", "glowplug-requests", *(item["name"] for item in extra.get("volumes") or [])}
     metadata = template["metadata"]
     annotations = (overlay.get("metadata") or {}).get("annotations") or {}
+    engine = pod["containers"][0]
+    # A release may add a cache's variable.
+    ours = env_list(storage.environment(engine["image"]))
     return {
         "labels": metadata.get("labels"),
         "annotations": {key: metadata["annotations"].get(key) for key in annotations},
         "config": metadata["annotations"].get(names.CONFIG_ANNOTATION),
-        "engine": {key: pod["containers"][0].get(key) for key in engine_fields},
-        "env": [item for item in pod["containers"][0].get("env", []) if "GLOWPLUG_" not in item["name"]],
+        "engine": {key: engine.get(key) for key in engine_fields},
+        "env": [
+            item for item in engine.get("env", []) if "GLOWPLUG_" not in item["name"] and item not in ours
+        ],
         "others": pod["containers"][1:] + pod.get("initContainers", [])[1:],
         "volumes": [item for item in pod.get("volumes", []) if item["name"] in volumes],
         "pod": {key: pod.get(key) for key in extra.keys() - {"containers", "initContainers", "volumes"}},

@@ -80,6 +80,7 @@ def volumes(warmup: WarmupSpec) -> list[Json]:
         for path, annotation in (
             ("agent.json", names.CONFIG_ANNOTATION),
             ("order.json", names.ORDER_ANNOTATION),
+            ("siblings.json", names.SIBLINGS_ANNOTATION),
         )
     ]
     found: list[Json] = [
@@ -152,6 +153,7 @@ def container(image: str, warmup: WarmupSpec) -> Json:
         "env": [
             {"name": agent.DIR_ENV, "value": SHARED},
             {"name": agent.ORDER_FILE_ENV, "value": f"{CONFIG}/order.json"},
+            {"name": agent.SIBLINGS_FILE_ENV, "value": f"{CONFIG}/siblings.json"},
             {"name": agent.POD_UID_ENV, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
             *_header_env(warmup),
         ],

@@ -14,7 +14,13 @@ _COMPILE_CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    # This cache is off, and is left off. Some of its keys lack the GPU's architecture, and one of vLLM's
+    # copies of it writes in place and raises on a file that it cannot load.
     "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
+    "CUTE_DSL_CACHE_DIR": "cute-dsl",
+    "HUMMING_CACHE_DIR": "humming",
+    # It holds the locks of that cache, which the pods on one claim must share.
+    "HUMMING_TMP_DIR": "humming-tmp",
     "QUACK_CACHE_DIR": "quack",
     "TILELANG_CACHE_DIR": "tilelang",
     "TVM_FFI_CACHE_DIR": "tvm-ffi",
@@ -42,7 +48,7 @@ def environment(image: str) -> dict[str, str]:
 
 def volumes(spec: Spec) -> list[Json]:
     cache: Json = {"emptyDir": {}}
-    if spec.cache:
+    if spec.cache and spec.cache.claim_name:
         cache = {"persistentVolumeClaim": {"claimName": spec.cache.claim_name}}
     return [
         {"name": "glowplug-cache", **cache},

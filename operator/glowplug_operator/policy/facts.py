@@ -5,8 +5,10 @@ import json
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from glowplug_agent.api.names import DIR_ENV
 from glowplug_operator.api import names
 from glowplug_operator.api.types import Json
+from glowplug_operator.policy import owners
 
 LONG_AGO = datetime(1970, 1, 1, tzinfo=UTC)
 _NO_NODE = ("Unschedulable", "SchedulingGated")
@@ -62,6 +64,17 @@ class Pod:
     observe_only: bool = False
     # When the operator saw it get into its present state. `LONG_AGO` if it has seen no other.
     state_changed: datetime = LONG_AGO
+    # See `owners.workload` and `owners.revision`.
+    workload: tuple[str, ...] = ()
+    revision: str = ""
+    # The image of vLLM's container.
+    image: str = ""
+    node: str = ""
+    # Whether it has a downward API file for the siblings annotation, and that annotation, which holds keys.
+    takes_siblings: bool = False
+    siblings: str = field(default="", repr=False)
+    # False if an annotation of its own keeps it from giving and taking caches.
+    shares: bool = True
 
     def container(self, name: str) -> Container:
         return next((item for item in self.containers if item.name == name), Container(name))
@@ -130,11 +143,18 @@ def _served_port(spec: Json) -> int | None:
     return next((port["containerPort"] for port in ports if port.get("name") == names.ENGINE_PORT_NAME), None)
 
 
-def _takes_orders(spec: Json) -> bool:
+def _has_file_for(annotation: str, spec: Json) -> bool:
     items = (
         item for each in spec.get("volumes", []) for item in each.get("downwardAPI", {}).get("items", [])
     )
-    return any(names.ORDER_ANNOTATION in item.get("fieldRef", {}).get("fieldPath", "") for item in items)
+    return any(annotation in item.get("fieldRef", {}).get("fieldPath", "") for item in items)
+
+
+def _engine_image(spec: Json) -> str:
+    """In an injected pod, vLLM's container may have any name. It is the one that loads the plugin."""
+    others = (each for each in spec.get("containers", []) if each["name"] != names.AGENT_CONTAINER)
+    engines = (each for each in others if any(entry["name"] == DIR_ENV for entry in each.get("env", [])))
+    return next((engine.get("image", "") for engine in engines), "")
 
 
 def _observes_only(annotations: Json) -> bool:
@@ -157,12 +177,12 @@ def template_hash(metadata: Json) -> str:
 def _pod(raw: Json) -> Pod:
     metadata, status, conditions = raw["metadata"], raw.get("status", {}), _conditions(raw)
     annotations, created = metadata.get("annotations", {}), _time(metadata.get("creationTimestamp"))
-    scheduled = conditions.get("PodScheduled", {})
+    spec, scheduled = raw.get("spec", {}), conditions.get("PodScheduled", {})
     statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
-        served_port=_served_port(raw.get("spec", {})),
+        served_port=_served_port(spec),
         template_hash=template_hash(metadata),
         ip=status.get("podIP"),
         ready=conditions.get("Ready", {}).get("status") == "True",
@@ -173,11 +193,18 @@ def _pod(raw: Json) -> Pod:
         created=created,
         ready_changed=_time(conditions.get("Ready", {}).get("lastTransitionTime"), created),
         placed=_time(scheduled.get("lastTransitionTime")) if scheduled.get("status") == "True" else None,
-        takes_orders=_takes_orders(raw.get("spec", {})),
+        takes_orders=_has_file_for(names.ORDER_ANNOTATION, spec),
         order=annotations.get(names.ORDER_ANNOTATION, ""),
         deletion_cost=annotations.get(names.DELETION_COST_ANNOTATION, ""),
         labels=tuple(metadata.get("labels", {}).items()),
         observe_only=_observes_only(annotations),
+        workload=owners.workload(metadata),
+        revision=owners.revision(metadata),
+        image=_engine_image(spec),
+        node=spec.get("nodeName", ""),
+        takes_siblings=_has_file_for(names.SIBLINGS_ANNOTATION, spec),
+        siblings=annotations.get(names.SIBLINGS_ANNOTATION, ""),
+        shares=annotations.get(names.SHARE_ANNOTATION, "true") == "true",
     )
 
 

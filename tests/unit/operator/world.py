@@ -336,9 +336,10 @@ class World:
         if kind != "Pod":
             return self._write(f"patch {kind}", lambda: self._change(kind, patch))
         replica = self._replica(name)
-        if replica is None or patch["metadata"]["resourceVersion"] != replica.version:
+        if replica is None or patch["metadata"].get("resourceVersion", replica.version) != replica.version:
             raise ClusterError(409, "the object has been modified")
-        return self._write("Pod", change)
+        is_about_siblings = names.SIBLINGS_ANNOTATION in patch["metadata"]["annotations"]
+        return self._write("siblings" if is_about_siblings else "Pod", change)
 
     async def try_eviction(self, *_):
         deployment, budget = self.objects["Deployment"], self.objects.get("PodDisruptionBudget")

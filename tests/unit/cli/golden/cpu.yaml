@@ -29,7 +29,7 @@ spec:
         kubectl.kubernetes.io/default-container: vllm
         glowplug.dev/agent-config: '{}'
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: glowplug,glowplug-cache,glowplug-home,glowplug-tmp,glowplug-shm
-        glowplug.dev/template-hash: 30f02a0de6
+        glowplug.dev/template-hash: 7748a084f7
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -53,6 +53,8 @@ spec:
           value: /run/glowplug
         - name: GLOWPLUG_ORDER_FILE
           value: /etc/glowplug/config/order.json
+        - name: GLOWPLUG_SIBLINGS_FILE
+          value: /etc/glowplug/config/siblings.json
         - name: GLOWPLUG_POD_UID
           valueFrom:
             fieldRef:
@@ -124,6 +126,12 @@ spec:
           value: /var/cache/glowplug/compiled/vllm-openai-cpu-v0.35.0-694387abbe/flashinfer
         - name: FLASH_ATTENTION_CUTE_DSL_CACHE_DIR
           value: /var/cache/glowplug/compiled/vllm-openai-cpu-v0.35.0-694387abbe/flash-attention
+        - name: CUTE_DSL_CACHE_DIR
+          value: /var/cache/glowplug/compiled/vllm-openai-cpu-v0.35.0-694387abbe/cute-dsl
+        - name: HUMMING_CACHE_DIR
+          value: /var/cache/glowplug/compiled/vllm-openai-cpu-v0.35.0-694387abbe/humming
+        - name: HUMMING_TMP_DIR
+          value: /var/cache/glowplug/compiled/vllm-openai-cpu-v0.35.0-694387abbe/humming-tmp
         - name: QUACK_CACHE_DIR
           value: /var/cache/glowplug/compiled/vllm-openai-cpu-v0.35.0-694387abbe/quack
         - name: TILELANG_CACHE_DIR
@@ -195,6 +203,9 @@ spec:
           - path: order.json
             fieldRef:
               fieldPath: metadata.annotations['glowplug.dev/order']
+          - path: siblings.json
+            fieldRef:
+              fieldPath: metadata.annotations['glowplug.dev/siblings']
       - name: glowplug-cache
         emptyDir: {}
       - name: glowplug-home

@@ -29,7 +29,7 @@ spec:
         kubectl.kubernetes.io/default-container: vllm
         glowplug.dev/agent-config: '{"warmup":{"timeoutSeconds":1200,"requests":[{"path":"/v1/chat/completions","body":{"messages":[{"role":"user","content":"Name three rivers."}],"response_format":{"type":"json_object"},"max_tokens":32}}],"requestsFile":"/etc/glowplug/requests/requests.jsonl"}}'
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: glowplug,glowplug-home,glowplug-tmp,glowplug-shm
-        glowplug.dev/template-hash: cff8cfe7e4
+        glowplug.dev/template-hash: d65e839f08
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -58,6 +58,8 @@ spec:
           value: /run/glowplug
         - name: GLOWPLUG_ORDER_FILE
           value: /etc/glowplug/config/order.json
+        - name: GLOWPLUG_SIBLINGS_FILE
+          value: /etc/glowplug/config/siblings.json
         - name: GLOWPLUG_POD_UID
           valueFrom:
             fieldRef:
@@ -131,6 +133,12 @@ spec:
           value: /var/cache/glowplug/compiled/vllm-openai-v0.35.0-287a96f01d/flashinfer
         - name: FLASH_ATTENTION_CUTE_DSL_CACHE_DIR
           value: /var/cache/glowplug/compiled/vllm-openai-v0.35.0-287a96f01d/flash-attention
+        - name: CUTE_DSL_CACHE_DIR
+          value: /var/cache/glowplug/compiled/vllm-openai-v0.35.0-287a96f01d/cute-dsl
+        - name: HUMMING_CACHE_DIR
+          value: /var/cache/glowplug/compiled/vllm-openai-v0.35.0-287a96f01d/humming
+        - name: HUMMING_TMP_DIR
+          value: /var/cache/glowplug/compiled/vllm-openai-v0.35.0-287a96f01d/humming-tmp
         - name: QUACK_CACHE_DIR
           value: /var/cache/glowplug/compiled/vllm-openai-v0.35.0-287a96f01d/quack
         - name: TILELANG_CACHE_DIR
@@ -214,6 +222,9 @@ spec:
           - path: order.json
             fieldRef:
               fieldPath: metadata.annotations['glowplug.dev/order']
+          - path: siblings.json
+            fieldRef:
+              fieldPath: metadata.annotations['glowplug.dev/siblings']
       - name: glowplug-requests
         configMap:
           name: chat-warmup

@@ -162,7 +162,7 @@ async def test_attempts_are_forgotten_after_a_day():
 async def test_pod_that_cannot_take_orders_gets_no_order_and_the_status_has_the_remedy():
     world = await fleet("Replace")
     for template in (world.objects["Deployment"]["spec"]["template"], *(r.template for r in world.alive)):
-        template["spec"]["volumes"][1]["downwardAPI"]["items"].pop()
+        template["spec"]["volumes"][1]["downwardAPI"]["items"][1:] = []
     world.objects["Deployment"]["metadata"]["annotations"] = {}
     world.objects["Deployment"]["spec"]["template"]["metadata"]["annotations"][names.TEMPLATE_ANNOTATION] = (
         "1"
