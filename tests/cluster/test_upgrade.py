@@ -31,7 +31,7 @@ def make_without_a_spec_hash(cluster, workload):
     pod = template["spec"]
     del pod["terminationGracePeriodSeconds"]
     del pod["containers"][0]["lifecycle"], pod["containers"][0]["livenessProbe"]
-    pod["volumes"][1]["downwardAPI"]["items"].pop()
+    pod["volumes"][1]["downwardAPI"]["items"][1:] = []
     for child in (deployment, service):
         cluster.kubectl(
             "apply", "--server-side", "--field-manager=glowplug", "-f", "-", text=json.dumps(child)

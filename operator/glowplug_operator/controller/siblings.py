@@ -20,7 +20,8 @@ REWRITE_SECONDS = 1
 # Hundreds of pods may wait for a node, and none reads the annotation before it has one.
 UNPLACED_REWRITE_SECONDS = 10
 MAX_RETRY_SECONDS = 60
-MAX_IN_FLIGHT = 16
+# Fewer than the client allows, so that a large scale-up leaves room for other resources' requests.
+MAX_IN_FLIGHT = 8
 
 
 @dataclass

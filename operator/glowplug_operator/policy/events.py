@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from glowplug_agent.api.status import Phase
 from glowplug_operator.api.conditions import DRIFTING, OUTDATED, READY, REPAIRING, STALLED, Event, bounded
 from glowplug_operator.api.types import Condition, Repair, Status
 from glowplug_operator.policy import repair
@@ -30,12 +31,14 @@ def _has_new_reason(old: Status, new: Status, kind: str) -> bool:
 
 def _of_readiness(old: Status, new: Status) -> Iterator[Event]:
     ready, is_stalled = _condition(new, READY), _condition(new, STALLED).status == "True"
-    if old.condition(READY) is None and ready.reason in _FIRST_REASONS:
+    if (before := old.condition(READY)) is None and ready.reason in _FIRST_REASONS:
         return
     # A second failure for the same reason gets an event if the spec was edited in between.
     was = old.condition(STALLED)
     has_failed_anew = not (was and was.status == "True") or old.observed_generation != new.observed_generation
-    if _has_new_reason(old, new, READY) or (is_stalled and has_failed_anew):
+    # vLLM's start takes minutes under one reason, and its message names the stage.
+    has_new_stage = ready.reason == Phase.STARTING and before is not None and before.message != ready.message
+    if _has_new_reason(old, new, READY) or has_new_stage or (is_stalled and has_failed_anew):
         yield Event(ready.reason, ready.message, warning=is_stalled or ready.reason in _WARNING_REASONS)
 
 

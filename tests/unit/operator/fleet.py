@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from glowplug_agent.api.status import Allocator, Phase, Sample, Status, Worker
+from glowplug_agent.api.status import Allocator, Archive, Caches, Offer, Phase, Sample, Status, Worker
 from glowplug_operator.policy.facts import Container, Pod
 
 MIB = 1 << 20
@@ -39,6 +39,13 @@ def worker(now=BASELINE, rank=0, **fields):
 def report(phase=Phase.WARM, **fields):
     usual = {"ready": phase is Phase.WARM, "message": "", "boot": "first", "workers": [worker()]}
     return Status(agent_version="0", phase=phase, **usual | fields)
+
+
+def offering(learned=0, size=1, **fields):
+    """A warm pod's report. Each number in `learned` stands for another archive, and 0 for none."""
+    base, later = (Archive(digest=f"{number:064x}", size_bytes=size) for number in (0, learned))
+    offer = Offer(base=base, learned=later if learned else None)
+    return report(caches=Caches(source="None", offer=offer), **fields)
 
 
 def pod(name="a", ready=True, engine=None, **fields):

@@ -14,7 +14,7 @@ from glowplug_operator.api import names, types
 from glowplug_operator.api.conditions import timestamp
 from glowplug_operator.controller.vllmdeployment import Reconciler, Services
 from glowplug_operator.kube.cluster import ClusterError
-from tests.unit.operator.fleet import at, report, risen, worker
+from tests.unit.operator.fleet import at, offering, report, risen, worker
 from tests.unit.operator.specs import document
 
 TICK, START_SECONDS, DRAIN_SECONDS = 5, 20, 10
@@ -41,6 +41,7 @@ class Replica:
     """A pod and its agent.
 
     Faults: flush, leak, pin (Rewarm fails), deaf, silent, blind (no worker reports), broken (never warm).
+    With `offers` it offers its caches once it is Ready.
     """
 
     def __init__(self, world, name, template):
@@ -51,6 +52,7 @@ class Replica:
         self.ready, self.boot, self.faults = False, 0, set()
         # A phase that the agent reports whatever the kubelet says, and a container's reason to wait.
         self.says = self.waits = None
+        self.stage, self.learned = "imports", 0
 
     def set_ready(self, ready):
         self.ready, self.changed, self.version = ready, self.world.now, self.world.next_version()
@@ -85,7 +87,12 @@ class Replica:
         workers = [] if "blind" in self.faults else workers
         phase = Phase.WARM if self.ready else Phase.FAILED if "broken" in self.faults else Phase.STARTING
         phase = self.says or phase
-        return report(phase, boot=str(self.boot), order=copy.copy(self.receipt), workers=workers)
+        fields = {"boot": str(self.boot), "order": copy.copy(self.receipt), "workers": workers}
+        if phase is Phase.STARTING:
+            fields |= {"stage": self.stage, "message": f"vLLM is in the stage {self.stage}."}
+        if phase is Phase.WARM and "offers" in self.faults:
+            return offering(self.learned, **fields)
+        return report(phase, **fields)
 
     def document(self):
         def condition(kind, holds, since, **more):

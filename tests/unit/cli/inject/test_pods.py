@@ -324,3 +324,20 @@ def test_script_that_may_not_work_gets_a_warning(script, words):
 def test_sidecar_keeps_the_pods_class_and_passes_its_quota(requests, limits):
     resources = {"requests": requests, "limits": {"cpu": "8", "memory": "32Gi"}}
     assert wired(m.engine(resources=resources))[2]["resources"]["limits"] == limits
+
+
+def test_pods_share_their_caches_unless_a_flag_or_the_config_says_no(tmp_path):
+    def annotation(*flags):
+        template = m.injected(m.deployment(), *flags)["spec"]["template"]
+        return template["metadata"]["annotations"].get("glowplug.dev/share-caches")
+
+    (config := tmp_path / "config.yaml").write_text("cache: {share: false}")
+    choices = [[], ["--no-share-caches"], ["--config", str(config)]]
+    assert [annotation(*flags) for flags in choices] == [None, "false", "false"]
+    assert m.output(m.output(m.deployment(), "--no-share-caches")) == m.output(m.deployment())
+
+
+def test_agent_gets_the_siblings_file_and_vllm_keeps_its_own_cache_folders():
+    _, engine, agent = wired(m.shell("vllm serve m", "main"))
+    assert m.variables(agent)["GLOWPLUG_SIBLINGS_FILE"] == "/etc/glowplug/config/siblings.json"
+    assert {name for name in m.variables(engine) if not name.startswith("GLOWPLUG_")} == {"PYTHONPATH"}

@@ -58,3 +58,18 @@ async def test_start_keeps_its_deadline_when_the_container_restarts():
         world.alive[0].waits, world.alive[0].version = reason, world.next_version()
         await world.run(20)
     assert state(world) == "Stalled ProgressDeadlineExceeded"
+
+
+async def test_each_stage_of_a_start_costs_one_status_and_one_event_and_extends_no_deadline():
+    world = World()
+    await world.run(15)
+    [replica] = world.alive
+    replica.due = None
+    for replica.stage in ("weights", "profile"):
+        assert await world.run(60) == ["status", "Starting"]
+        assert replica.stage in world.status.condition("Reconciling").message
+    world.now += deadline(world) - 120
+    replica.stage = "capture"
+    await world.run(5)
+    assert state(world) == "Stalled ProgressDeadlineExceeded"
+    assert "capture" in world.status.condition("Stalled").message
