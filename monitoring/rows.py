@@ -280,7 +280,7 @@ def caches() -> Panels:
         "none",
         (6, 8),
         Query("{{origin}}", f"count by (origin) ({origins})"),
-        Query("Cannot offer", f"sum({of('glowplug_cache_offer_failed')})", "orange"),
+        Query("Offer incomplete", f"sum({of('glowplug_cache_offer_failed')})", "orange"),
     ).decimals(0)
     yield bars(
         "Time saved by caches",
@@ -293,10 +293,10 @@ def caches() -> Panels:
     )
     yield bars(
         "Cache size",
-        "The most that one pod took from its siblings, and the most that one offers.",
+        "The most that one pod started with, and the most that one offers.",
         "bytes",
         (6, 8),
-        Query("Fetched", f"max({of('glowplug_cache_fetched_bytes')})"),
+        Query("At the start", f"max({of('glowplug_cache_size_bytes')})"),
         Query("Offered", f"max(sum by ({POD}) ({of('glowplug_cache_offered_bytes')}))", "green"),
     )
     built, loaded = (of("glowplug_kernels_total", f"origin={origin!r}") for origin in ("built", "loaded"))

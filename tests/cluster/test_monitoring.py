@@ -280,7 +280,7 @@ def test_every_recording_and_every_panel_shows_the_real_pod(prometheus, llama):
         look, ({("Alerts", "A"), ("Replacements", "A"), ("GPU memory gained since Ready", "B")}, expected)
     )
     assert latest("llama", "Verdicts over time").keys() - {"Unknown"} == {"Flushed"}
-    [(origin, pods)] = latest("llama", "Where the caches came from").items() - {("Cannot offer", 0)}
+    [(origin, pods)] = latest("llama", "Where the caches came from").items() - {("Offer incomplete", 0)}
     assert (origin.split()[1], pods) == ("NoDonor", 1)
     kernels = latest("llama", "Kernels built and loaded")
     assert kernels["Built"] + kernels["Loaded"] > 100

@@ -28,6 +28,8 @@ _PARTS = {
 }
 # A plot spans at least this much, so that a flat line with a ripple looks flat.
 LEAST_SPAN_BYTES = 1 << 30
+LATE_SHARED = "New pods get its Triton kernels. For a first pod, add such a request to `warmup.requests`."
+LATE_UNSHARED = "To spare the next pod, add such a request to `warmup.requests`."
 
 
 def tone(word: str) -> Tone:
@@ -128,6 +130,8 @@ def problems(report: Report) -> list[str]:
             names = ", ".join(dict.fromkeys(each.name for each in worker.late_compiles[-3:]))
             late, where = counted(worker.late_compile_count, "compile"), worker_name(worker, report)
             found.append(f"{late} since Ready on {where}{names and f' ({names})'}.{_late_origins(worker)}")
+    if any(worker.late_compile_count for worker in report.workers) and report.phase is not Phase.OBSERVING:
+        found[-1] += f" {LATE_SHARED if report.caches and report.caches.offer else LATE_UNSHARED}"
     return found
 
 

@@ -6,10 +6,9 @@ from glowplug_agent.api.status import Caches, Offer, Worker
 from glowplug_agent.api.status import Status as Report
 from glowplug_cli.status.figures import counted, seconds, size, worker_name
 
-MAX_DONORS_NAMED = 3
+LEAST_SECONDS = 0.05
 # The reasons for which a pod went without caches that a sibling may have had. The others are normal.
 FAULTS = ("DonorFailed", "TooSlow", "Refused", "NoSpace", "Dropped", "NoPlugin")
-_SOURCES = {"Disk": "From the pod's own disk", "None": "None", "Pending": "Not known yet"}
 
 
 @dataclass(frozen=True)
@@ -33,20 +32,16 @@ def _stages(report: Report) -> str:
     return ", ".join([*ended, f"now in {report.stage}"] if report.stage else ended)
 
 
-def _source(caches: Caches) -> str:
-    if caches.source != "Sibling":
-        why = f" ({caches.reason})" if caches.reason else ""
-        return f"{_SOURCES.get(caches.source, caches.source)}{why}."
-    donors = ", ".join(caches.donors[:MAX_DONORS_NAMED]) or "a sibling"
-    if (more := len(caches.donors) - MAX_DONORS_NAMED) > 0:
-        donors += f" and {more} more"
-    return f"From {donors}: {_size(caches.size_bytes)} in {seconds(caches.fetch_seconds)}."
-
-
 def _caches(caches: Caches) -> str:
-    waited = f"vLLM waited {seconds(caches.waited_seconds)}." if caches.waited_seconds >= 0.05 else None
-    saved = None if caches.saved_seconds is None else f"They saved {seconds(caches.saved_seconds)}."
-    return _sentences(_source(caches), caches.message, waited, saved)
+    """The figures, and then the agent's own account, which names the donors or the remedy."""
+    figures = [
+        caches.source + (f" ({caches.reason})" if caches.reason else ""),
+        caches.size_bytes and _size(caches.size_bytes),
+        caches.fetch_seconds >= LEAST_SECONDS and f"fetched in {seconds(caches.fetch_seconds)}",
+        caches.waited_seconds >= LEAST_SECONDS and f"vLLM waited {seconds(caches.waited_seconds)}",
+        caches.saved_seconds is not None and f"{seconds(caches.saved_seconds)} saved",
+    ]
+    return _sentences(f"{', '.join(each for each in figures if isinstance(each, str))}.", caches.message)
 
 
 def _offer(offer: Offer) -> str:

@@ -174,8 +174,16 @@ PER_POD: list[Family[Status]] = [
         _cache_source,
         ("source", "reason"),
     ),
-    Family("cache_fetched_bytes", "Size of the caches that came from siblings.", _once_known("size_bytes")),
-    Family("cache_fetch_duration_seconds", "How long their transfer took.", _once_known("fetch_seconds")),
+    Family(
+        "cache_size_bytes",
+        "Size of those caches, as siblings sent them or on the pod's disk.",
+        _once_known("size_bytes"),
+    ),
+    Family(
+        "cache_fetch_duration_seconds",
+        "How long the transfer from siblings took.",
+        _once_known("fetch_seconds"),
+    ),
     Family(
         "cache_wait_duration_seconds",
         "How long vLLM's start was held up for the transfer and for unpacking.",
@@ -194,7 +202,7 @@ PER_POD: list[Family[Status]] = [
     ),
     Family(
         "cache_offer_failed",
-        "1 if the pod has a problem that keeps it from offering its caches. `/status` says which.",
+        "1 if a problem keeps the pod from offering some or all of its caches. `/status` says which.",
         lambda status: bool(status.caches.offer_problem) if status.caches else None,
     ),
     Family("warmup_duration_seconds", "How long the latest warm-up took.", _at("warmup.seconds")),

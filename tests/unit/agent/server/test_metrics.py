@@ -107,7 +107,7 @@ def test_the_engines_words_stay_text_and_are_bounded():
 def test_a_hit_gives_its_source_size_and_times_and_the_offer():
     status = warm()
     assert series(status, "cache_info") == {"/Sibling": 1}
-    names = ("fetched_bytes", "fetch_duration_seconds", "wait_duration_seconds", "saved_seconds")
+    names = ("size_bytes", "fetch_duration_seconds", "wait_duration_seconds", "saved_seconds")
     assert [series(status, f"cache_{name}")[""] for name in names] == [58 * MIB, 0.8, 0.3, 71]
     assert series(status, "cache_offered_bytes") == {"base": 60 * MIB, "learned": MIB // 4}
     assert series(status, "cache_offer_failed") == {"": 0}
@@ -125,7 +125,7 @@ def test_a_starting_pod_gives_its_stage_and_no_figures_of_a_transfer_that_has_no
     status = cold("Starting", stage="caches", caches=Caches())
     assert series(status, "startup_stage") == {"caches": 1}
     assert series(status, "cache_info") == {"/Pending": 1}
-    assert series(status, "cache_fetched_bytes") == series(warm(), "startup_stage") == {}
+    assert series(status, "cache_size_bytes") == series(warm(), "startup_stage") == {}
 
 
 def test_an_unknown_stage_source_or_reason_makes_no_new_series():

@@ -112,8 +112,8 @@ def test_a_pod_shows_its_phase_warm_up_memory_verdict_repair_and_suggestion(api)
 
 def test_every_format_says_where_the_caches_came_from(api):
     api.agents["llama-a"] = report(caches=from_a_sibling())
-    assert "Caches From llama-z: 58 MiB in 0.8 s." in words()
-    assert "<h4>Caches</h4><p>From llama-z: 58 MiB in 0.8 s." in words("--html", "-")
+    assert "Caches Sibling, 58 MiB, fetched in 0.8 s" in words()
+    assert "<h4>Caches</h4><p>Sibling, 58 MiB, fetched in 0.8 s" in words("--html", "-")
     assert pods()["llama-a"]["agent"]["caches"]["savedSeconds"] == 71
 
 
@@ -272,7 +272,7 @@ def test_text_from_a_pod_is_shown_and_never_obeyed(api, tmp_path):
         phase=Phase.FAILED, outcome="Failed", detail=EVIL, message=EVIL, order=order, plugin_errors=[EVIL]
     )
     evil.workers[0].device = evil.engine.version = evil.warmup.steps[1].name = EVIL
-    evil.stage, evil.caches = EVIL, Caches(source="Sibling", donors=[EVIL], message=EVIL, offer_problem=EVIL)
+    evil.stage, evil.caches = EVIL, Caches(source=EVIL, message=EVIL, offer_problem=EVIL)
     api.agents["llama-a"] = evil
     api.lists["pods"].append(pod("llama-b"))
     api.agents["llama-b"] = report()

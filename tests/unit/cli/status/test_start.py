@@ -15,9 +15,9 @@ def test_an_older_agent_gives_no_line():
     assert shown() == {}
 
 
-def test_a_hit_names_its_donors_size_times_and_offer():
-    assert shown(caches=from_a_sibling(donors=list("abcde"))) == {
-        "Caches": "From a, b, c and 2 more: 58 MiB in 0.8 s. vLLM waited 0.3 s. They saved 71 s.",
+def test_a_hit_gives_its_size_times_and_offer():
+    assert shown(caches=from_a_sibling(message="Took them from a.")) == {
+        "Caches": "Sibling, 58 MiB, fetched in 0.8 s, vLLM waited 0.3 s, 71 s saved. Took them from a.",
         "Offers": "60 MiB, and 256 KiB learned since it was warm.",
     }
 
@@ -27,7 +27,7 @@ def test_a_miss_says_why_and_is_a_warning_only_if_something_went_wrong():
     assert shown(caches=first) == {"Caches": "None (NoDonor). Nobody is warm."}
     slow = Caches(source="Disk", reason="TooSlow", waited_seconds=30, offer_problem="The disk is full.")
     assert shown(caches=slow) == {
-        "Caches!": "From the pod's own disk (TooSlow). vLLM waited 30 s.",
+        "Caches!": "Disk (TooSlow), vLLM waited 30 s.",
         "Offers!": "The disk is full.",
     }
 
@@ -62,4 +62,15 @@ def test_kernels_are_given_once_if_the_ranks_agree_and_otherwise_by_rank():
 def test_late_builds_are_told_from_late_loads(count, origins, ending):
     late = [LateCompile(name="k", seconds=1, built=built) for built in origins]
     [problem] = figures.problems(report(gpu(late_compile_count=count, late_compiles=late)))
-    assert problem.endswith(ending)
+    assert problem.endswith(f"{ending} {figures.LATE_UNSHARED}")
+
+
+def test_a_late_compile_is_said_to_reach_new_pods_only_if_the_pod_offers_its_caches():
+    def advice(**fields):
+        return (
+            figures.problems(report(gpu(late_compile_count=1), **fields))[0].partition("cuda:0.")[2].strip()
+        )
+
+    assert advice(caches=from_a_sibling()) == figures.LATE_SHARED
+    assert advice(caches=from_a_sibling(offer=None)) == figures.LATE_UNSHARED
+    assert advice(phase=Phase.OBSERVING) == ""
