@@ -4,7 +4,10 @@ import contextlib
 import fcntl
 import json
 import os
+import queue
 import subprocess
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -54,8 +57,14 @@ class Cluster:
         if (context := self.kubectl("config", "current-context").strip()) != CONTEXT:
             raise CommandError(f"Refusing to use the kube context {context}.")
         if image:
-            with image.open("rb") as archive:
-                self._call(SCRIPT, "ctr", "images", "import", "-", stdin=archive)
+            self.import_image(image)
+
+    def import_image(self, image: Path, tag: str = TAG) -> None:
+        """Imports an archive from `build_image`. With a tag of its own, it outlasts the next import."""
+        with image.open("rb") as archive:
+            self._call(SCRIPT, "ctr", "images", "import", "-", stdin=archive)
+        if tag != TAG:
+            self._call(SCRIPT, "ctr", "images", "tag", f"{REPOSITORY}:{TAG}", f"{REPOSITORY}:{tag}")
 
     def save_images(self) -> None:
         self._call(SCRIPT, "save-images")
@@ -116,6 +125,25 @@ class Cluster:
         """The watch events of a collection from the version `since` until now."""
         text = self.kubectl("get", "--raw", f"{path}?watch=1&timeoutSeconds=2&resourceVersion={since}")
         return [json.loads(line) for line in text.splitlines()]
+
+    @contextlib.contextmanager
+    def watching(self, path: str) -> Iterator[queue.Queue[tuple[float, Any]]]:
+        """Each object of a collection as it appears or changes, with the monotonic time of its arrival."""
+        seen: queue.Queue[tuple[float, Any]] = queue.Queue()
+        command = [SCRIPT, "exec", "kubectl", "get", "--raw", f"{path}?watch=1"]
+        with subprocess.Popen(command, env=self.env, stdout=subprocess.PIPE) as process:
+
+            def read() -> None:
+                for line in process.stdout or ():
+                    seen.put((time.monotonic(), json.loads(line)["object"]))
+
+            reader = threading.Thread(target=read)
+            reader.start()
+            try:
+                yield seen
+            finally:
+                process.kill()
+                reader.join()
 
     def agent_status(self, pod: dict[str, Any]) -> Any:
         return self.http(f"http://{pod['status']['podIP']}:9480/status")

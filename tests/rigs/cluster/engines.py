@@ -46,6 +46,18 @@ def gpu() -> dict[str, Any]:
     return spec
 
 
+def cold_gpu() -> dict[str, Any]:
+    """Every compile cache is the pod's own and empty, but FlashInfer's, which the official image ships."""
+    state = CACHE / "gpu/state"
+    driver = {"driver": state / "lib", "toolkit": state / "cuda"}
+    spec = _spec("gpu", _environment("gpu") | driver, {"flashinfer": state / ".cache/flashinfer"})
+    # run.sh points some caches at this folder, whatever the pod's variables say.
+    pod = spec["podTemplate"]["spec"]
+    pod["volumes"].append({"name": "state", "emptyDir": {}})
+    pod["containers"][0]["volumeMounts"].insert(0, {"name": "state", "mountPath": str(state)})
+    return spec
+
+
 def stand_in() -> dict[str, Any]:
     """Starts in a second, and loads no plugin."""
     return {"model": "acme/m", **_spec("stand-in", {}, {})}
