@@ -5,6 +5,8 @@ from glowplug_plugin.channel import DIR_ENV, POD_IPS_ENV, SOCKET_FILE
 __all__ = ["DIR_ENV", "POD_IPS_ENV", "SOCKET_FILE"]
 
 PORT = 9480
+# With a slash and a digest after it, where the agent serves an archive of its compile caches.
+CACHES_PATH = "/caches"
 
 POD_UID_ENV = "GLOWPLUG_POD_UID"
 ORDER_FILE_ENV = "GLOWPLUG_ORDER_FILE"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from glowplug_agent.api import names
 from glowplug_agent.api.config import AgentConfig
 from glowplug_agent.api.errors import InputError
+from glowplug_agent.caches.exchange import Exchange
 from glowplug_agent.engine.discovery import Boots
 from glowplug_agent.engine.http import Address
 from glowplug_agent.engine.plugin_link import EngineProcesses
@@ -27,34 +29,48 @@ log = logging.getLogger("glowplug")
 
 @contextlib.asynccontextmanager
 async def running_agent(
-    shared: Path, config: AgentConfig, fallback: Address | None, host: str | None, port: int
+    shared: Path,
+    config: AgentConfig,
+    fallback: Address | None,
+    host: str | None,
+    port: int,
+    siblings_file: Path | None = None,
 ) -> AsyncIterator[Agent]:
     """Runs the agent and its server. The port opens last, so `/healthz` shows that the plugin is there."""
     processes, headers = EngineProcesses(), header_values(config.warmup.headers, os.environ)
-    try:
-        install_plugin(shared)
-        await processes.listen(shared / names.SOCKET_FILE)
-    except OSError as error:
-        raise InputError(f"Cannot use the folder {shared}: {error.strerror or error}.") from None
-    boots = Boots(processes, fallback, headers)
-    agent = Agent(processes, boots, config, shared)
+    caches = Exchange(shared, siblings_file, port, processes, observe_only=config.observe_only)
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(caches.close)
+        try:
+            install_plugin(shared)
+            await processes.listen(shared / names.SOCKET_FILE)
+        except OSError as error:
+            raise InputError(f"Cannot use the folder {shared}: {error.strerror or error}.") from None
         stack.callback(processes.close)
+        boots = Boots(processes, fallback, headers)
+        agent = Agent(processes, boots, config, shared, caches)
         try:
             await stack.enter_async_context(serving(agent, host, port))
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise InputError(f"Cannot listen on port {port}: {reason}. Choose another with --port.") from None
-        async with _running(agent.run, boots.watch_without_plugin, agent.health.watch):
+        exchange = functools.partial(caches.run, agent.engine_state)
+        async with _running(agent.run, boots.watch_without_plugin, agent.health.watch, exchange):
             yield agent
 
 
 @contextlib.asynccontextmanager
 async def running_sidecar(
-    shared: Path, config: AgentConfig, fallback: Address, host: str | None, port: int, order_file: Path | None
+    shared: Path,
+    config: AgentConfig,
+    fallback: Address,
+    host: str | None,
+    port: int,
+    order_file: Path | None,
+    siblings_file: Path | None = None,
 ) -> AsyncIterator[Agent]:
     """Runs the agent with its supervisor, which follows orders, drains and detects hangs."""
-    async with running_agent(shared, config, fallback, host, port) as agent:
+    async with running_agent(shared, config, fallback, host, port, siblings_file) as agent:
         supervisor = Supervisor(agent, config, shared, order_file)
         async with _running(supervisor.follow_orders, supervisor.see_off, supervisor.watch_for_hangs):
             yield agent
@@ -92,13 +108,18 @@ def _fallback(url: str, api_key: str = "") -> Address:
     return Address(url.rstrip("/"), api_key or os.environ.get(names.API_KEY_ENV, ""))
 
 
+def _path_in(variable: str) -> Path | None:
+    return Path(path) if (path := os.environ.get(variable)) else None
+
+
 def run_as_sidecar(shared: Path, config: AgentConfig, host: str | None, port: int) -> None:
     async def main() -> None:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        fallback, orders = _fallback(names.DEFAULT_ENGINE_URL), os.environ.get(names.ORDER_FILE_ENV)
-        async with running_sidecar(shared, config, fallback, host, port, Path(orders) if orders else None):
+        orders, siblings = _path_in(names.ORDER_FILE_ENV), _path_in(names.SIBLINGS_FILE_ENV)
+        fallback = _fallback(names.DEFAULT_ENGINE_URL)
+        async with running_sidecar(shared, config, fallback, host, port, orders, siblings):
             await stop.wait()
 
     _set_up_log()

@@ -11,6 +11,8 @@ from glowplug_agent.api import names
 from glowplug_agent.api.config import AgentConfig
 from glowplug_agent.api.status import Phase
 from glowplug_agent.api.unwarmable import Obstacle
+from glowplug_agent.caches.exchange import EngineState, Exchange
+from glowplug_agent.engine import startup
 from glowplug_agent.engine.discovery import Boot, Boots
 from glowplug_agent.engine.health import Health
 from glowplug_agent.engine.plugin_link import EngineProcesses
@@ -84,8 +86,16 @@ class Agent:
     `members` are the connected vLLM processes, and `lookout` is the memory tracker.
     """
 
-    def __init__(self, members: EngineProcesses, boots: Boots, config: AgentConfig, shared: Path) -> None:
+    def __init__(
+        self,
+        members: EngineProcesses,
+        boots: Boots,
+        config: AgentConfig,
+        shared: Path,
+        caches: Exchange | None = None,
+    ) -> None:
         self.members, self.boots, self.health = members, boots, Health(boots)
+        self.caches = caches or Exchange(shared, None, names.PORT, members, observe_only=config.observe_only)
         self._config, self._observe_only = config.warmup, config.observe_only
         self._record_file = shared / names.STATE_FILE
         self.record = Record.load(self._record_file)
@@ -160,11 +170,22 @@ class Agent:
             self.admitted = ready
         return ready
 
+    def engine_state(self) -> EngineState:
+        report = self.record.report if self.phase is Phase.WARM else None
+        return EngineState(self.boots.current() is not None, self.ready, report.seconds if report else None)
+
+    @property
+    def stage(self) -> str:
+        """What a starting vLLM is doing."""
+        return "caches" if self.caches.holds_engine else startup.current_stage(self.members)
+
     @property
     def message(self) -> str:
         match self.phase:
             case Phase.STARTING:
-                return "Waiting for vLLM to load the model and capture its graphs."
+                stage = self.stage
+                doing = "taking its compile caches" if stage == "caches" else startup.DOING[stage]
+                return f"vLLM is {doing} (stage `{stage}`)."
             case Phase.WARMING:
                 run = self.warmup
                 return f"Running warm-up step `{run.progress.step.name}`." if run else "Warming up."

@@ -9,11 +9,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from glowplug_agent.api import names
 from glowplug_agent.lifecycle.agent import Agent
 from glowplug_agent.server.metrics import exposition
 from glowplug_agent.server.status import status_of
+from glowplug_agent.server.transfers import Transfers
 
-# Every answer is small and ready, so a connection that lasts longer is not waiting for one.
+# Every answer but an archive is small and ready, so a connection that lasts longer is not waiting for one.
 CONNECTION_SECONDS = 10.0
 MAX_CONNECTIONS = 256
 
@@ -28,7 +30,7 @@ async def _one_answer(
     return response
 
 
-def _application(agent: Agent) -> web.Application:
+def _application(agent: Agent, transfers: Transfers) -> web.Application:
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -49,6 +51,7 @@ def _application(agent: Agent) -> web.Application:
 
     app = web.Application(middlewares=[_one_answer])
     app.add_routes(web.get(f"/{route.__name__}", route) for route in (healthz, readyz, status, metrics))
+    app.router.add_get(f"{names.CACHES_PATH}/{{digest}}", transfers.send, allow_head=False)
     return app
 
 
@@ -66,11 +69,17 @@ async def serving(agent: Agent, host: str | None, port: int) -> AsyncIterator[No
     loop = asyncio.get_running_loop()
     logging.getLogger("aiohttp.server").addFilter(_is_ours)
     options = {"access_log": None, "lingering_time": 0, "auto_decompress": False, "max_headers": 32}
-    runner = web.AppRunner(_application(agent), shutdown_timeout=1, **options)  # type: ignore[arg-type]
     connections: dict[web.RequestHandler, asyncio.TimerHandle] = {}
 
+    def forget(handler: web.RequestHandler) -> None:
+        if timer := connections.pop(handler, None):
+            timer.cancel()
+
+    app = _application(agent, Transfers(agent.caches.offering, keep_open=forget))
+    runner = web.AppRunner(app, shutdown_timeout=1, **options)  # type: ignore[arg-type]
+
     def drop(handler: web.RequestHandler) -> None:
-        connections.pop(handler).cancel()
+        forget(handler)
         if handler.transport:
             handler.transport.abort()
 

@@ -3,16 +3,32 @@
 import contextlib
 import os
 import signal
+import socket
 import threading
 import time
+import uuid
 from pathlib import Path
 
 import pretend_reports as reports
 from pretend_reports import MIB
 
+from glowplug_plugin import cache_offer
 from glowplug_plugin.channel import Reporter
 
 LEAK_BYTES_PER_SECOND = 64 * MIB
+
+
+def triton_cache():
+    return Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton/cache")
+
+
+def build_kernel(name):
+    """Writes a file that names this host into Triton's cache, unless it is there. Returns whether it did."""
+    with contextlib.suppress(OSError):
+        triton_cache().mkdir(parents=True, exist_ok=True)
+        with (triton_cache() / name).open("x") as file:
+            return bool(file.write(socket.gethostname()))
+    return False
 
 
 class Server(Reporter):
@@ -59,6 +75,10 @@ class Worker(Reporter):
         self.faults.setdefault(kind, time.monotonic())
         self.counters["device_frees"] += 8 * (kind in ("flush", "thrash"))
         self.counters["retries"] += kind == "thrash"
+        if kind == "compile":
+            name, number = f"late-{uuid.uuid4().hex[:8]}", self.state["compiles"] + 1
+            late = {"number": number, "name": name, "seconds": 0.1, "built": build_kernel(name)}
+            self.state |= {"compiles": number, "recent_compiles": [late]}
 
     def step(self, rows=1):
         if "hang" in self.faults or "freeze" in self.faults:
@@ -76,6 +96,8 @@ class Worker(Reporter):
         self._arena_due |= command["do"] == "arena"
         if command["do"] == "mark":
             self.state["batch_since_mark"] = 0
+        elif command["do"] == "pack" and command["by"] == self._id:
+            cache_offer.pack(command)
 
     def report(self):
         if since := self.faults.get("leak"):

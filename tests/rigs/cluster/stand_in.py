@@ -13,10 +13,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
-from pretend_plugin import Core, Server, Worker
+from pretend_plugin import Core, Server, Worker, build_kernel, triton_cache
 from pretend_reports import rows_of
 
-from glowplug_plugin import startup_errors
+from glowplug_plugin import cache_restore, startup_errors
 
 TOKEN_SECONDS = 0.25
 
@@ -25,6 +25,7 @@ if has_plugin:
     startup_errors.watch_process()
 parser = argparse.ArgumentParser()
 parser.add_argument("model")
+parser.add_argument("--host", default="")
 parser.add_argument("--port", type=int, default=8000)
 parser.add_argument("--max-num-seqs", type=int)
 parser.add_argument("--config")
@@ -38,6 +39,12 @@ args = parser.parse_args()
 time.sleep(args.import_seconds)
 # Process 1 ignores a signal for which it has no handler. Like vLLM, this cuts every stream.
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+if has_plugin:
+    # The agent makes the folder for caches before it installs the plugin, so there is no need to wait for it.
+    cache_restore.restore()
+    if (triton_cache() / "poison").exists():
+        sys.exit("The compile cache holds a file named poison.")
+    build_kernel("kernel")
 started, held = time.time(), b"!" * (args.hold_mib << 20)
 time.sleep(args.start_seconds)
 if args.crash:
@@ -46,7 +53,7 @@ server, worker = Server(args.port), Worker()
 
 
 def fault(kind):
-    """flush, thrash, leak, pin (no arena is sound), hang, or freeze (a hang that obeys no `stop`)."""
+    """flush, thrash, leak, compile, pin (no sound arena), hang, or freeze (a hang that obeys no `stop`)."""
     server.deaf |= kind == "freeze"
     worker.fault(kind)
 
@@ -126,7 +133,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 ThreadingHTTPServer.request_queue_size = 128
-listener = ThreadingHTTPServer(("", args.port), Handler)
+listener = ThreadingHTTPServer((args.host, args.port), Handler)
 threading.Thread(target=listener.serve_forever).start()
 if has_plugin:
     for process in (Core(), worker, server):

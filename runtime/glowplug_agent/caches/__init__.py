@@ -1,0 +1,1 @@
+"""Moves compile caches between pods. The plugin packs and unpacks them."""
