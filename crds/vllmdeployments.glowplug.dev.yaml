@@ -167,6 +167,7 @@ spec:
                     type: array
                     items:
                       enum:
+                      - recorded-kernels
                       - completions
                       - chat
                       - streaming

@@ -37,6 +37,7 @@ class Reporter:
         self._id = uuid.uuid4().hex
         self._wake, self._woken = socket.socketpair()
         self._wake.setblocking(False)
+        self._stopped = False
 
     def report(self) -> Report:
         raise NotImplementedError
@@ -48,6 +49,10 @@ class Reporter:
         path = str(Path(os.environ[DIR_ENV], SOCKET_FILE))
         threading.Thread(target=self._run, args=(path,), name=f"glowplug-{self.role}", daemon=True).start()
 
+    def stop(self) -> None:
+        self._stopped = True
+        self.notify()
+
     def notify(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._wake.send(b"!")
@@ -56,7 +61,7 @@ class Reporter:
         # Python before 3.14 keeps a thread's name to itself, and `top -H` should show whose time this is.
         with contextlib.suppress(OSError):
             Path("/proc/thread-self/comm").write_text(threading.current_thread().name)
-        while True:
+        while not self._stopped:
             try:
                 with socket.socket(socket.AF_UNIX) as connection:
                     connection.connect(path)
@@ -73,7 +78,7 @@ class Reporter:
         poller.register(connection, select.POLLIN)
         poller.register(self._woken, select.POLLIN)
         received, answered = b"", 0
-        while True:
+        while not self._stopped:
             report = safe_hooks.attempt(f"{self.role} report", self.report) or {}
             report.update(
                 role=self.role, id=self._id, answered=answered, errors=list(safe_hooks.errors.values())

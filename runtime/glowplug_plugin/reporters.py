@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from glowplug_plugin import host, safe_hooks, startup_errors, vllm_hooks
+from glowplug_plugin import cache_offer, cache_restore, host, safe_hooks, startup_errors, vllm_hooks
 from glowplug_plugin.arena import Arena
 from glowplug_plugin.channel import DIR_ENV, OWN_ID, POD_IPS_ENV, REPORT_SECONDS, Report, Reporter
 from glowplug_plugin.compiles import Compiles
+from glowplug_plugin.kernels import Kernels
 from glowplug_plugin.memory_split import MemoryBreakdown
 from glowplug_plugin.request_counter import RequestCounter
 
@@ -22,6 +23,7 @@ def register() -> None:
     if os.environ.get(DIR_ENV):
         counter = RequestCounter()
         safe_hooks.attempt("failure hook", startup_errors.watch_process)
+        cache_restore.restore()
         if ":" in os.environ.get(POD_IPS_ENV, ""):
             # The pod has an IPv6 address. This socket takes IPv4 too.
             safe_hooks.attempt("host hook", vllm_hooks.default_host, "::")
@@ -133,6 +135,25 @@ class SharedBatches:
             self.shared_steps += 1
 
 
+class Start(Reporter):
+    """Reports the stage of a worker's start. It makes no CUDA call, so it can run during capture."""
+
+    role = "start"
+
+    def __init__(self, ended: Collection[str], obey: Callable[[Report], None]) -> None:
+        super().__init__()
+        self._ended, self._obey = ended, obey
+        self.start()
+
+    def obey(self, command: Report) -> None:
+        self._obey(command)
+
+    def report(self) -> Report:
+        return {
+            "stage": next((name for name in ("weights", "profile") if name not in self._ended), "capture")
+        }
+
+
 class Worker(Reporter):
     """Reports a worker's memory, steps and compiles, and allocates its arena on command."""
 
@@ -161,7 +182,14 @@ class Worker(Reporter):
 
             self._allocator = Allocator(device)
             self._breakdown = safe_hooks.attempt("graph hook", MemoryBreakdown, worker, self._allocator)
+        safe_hooks.attempt("Triton listener", self._compiles.count_sources)
+        self._kernels = safe_hooks.attempt("kernel records", Kernels, worker, self._compiles, self.notify)
         vllm_hooks.on_captured(worker, self._captured)
+        self._start = safe_hooks.attempt("start reporter", Start, self._times, self._tell_kernels)
+
+    def _tell_kernels(self, command: Report) -> None:
+        if self._kernels:
+            self._kernels.obey(command)
 
     def _ended(self, stage: str) -> None:
         self._times.setdefault(stage, _now())
@@ -182,6 +210,8 @@ class Worker(Reporter):
         safe_hooks.attempt("flush hook", vllm_hooks.on_flush, worker, self._flushed)
         safe_hooks.attempt("step hook", vllm_hooks.on_step, worker, self._before_step, self._step_failed)
         self.start()
+        if self._start:
+            self._start.stop()
 
     def _before_step(self, requests: Collection[str]) -> None:
         self._steps += 1
@@ -191,6 +221,8 @@ class Worker(Reporter):
         if batch > self._batch_since_mark:
             self._batch_since_mark = batch
             self._largest_batch = max(batch, self._largest_batch)
+        if self._kernels and self._kernels.records.unplaced:
+            self._kernels.records.place()
         while self._jobs:
             safe_hooks.attempt("arena", self._jobs.pop(0))
 
@@ -215,6 +247,9 @@ class Worker(Reporter):
             self._room = self._allocator.room()
         elif command["do"] == "arena" and arena:
             self._jobs.append(lambda: self._allocate_arena(arena, command["extra_bytes"]))
+        elif command["do"] == "pack" and command["by"] == self._id:
+            cache_offer.pack(command)
+        self._tell_kernels(command)
 
     def _allocate_arena(self, arena: Arena, extra: int) -> None:
         self._arena_report = safe_hooks.attempt("arena", arena.lay, extra)
@@ -226,6 +261,7 @@ class Worker(Reporter):
         return {
             **self._facts,
             **(split or {}),
+            **((self._kernels and safe_hooks.attempt("kernel counts", self._kernels.report)) or {}),
             "times": self._times,
             "steps": self._steps,
             "largest_batch": self._largest_batch,

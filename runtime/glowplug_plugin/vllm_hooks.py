@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from glowplug_plugin import safe_hooks
@@ -23,6 +24,7 @@ FLUSHING = ("sleep", "wake_up", "discard", "reload_weights", "finish_weight_upda
 PAUSING = ("sleep", "wake_up", "pause_scheduler", "resume_scheduler")
 # The worker's methods that take GPU memory as it starts.
 STARTING = ("load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model")
+_SAMPLER_SETTINGS = ("logprobs_mode", "logits_processors", "generation_config", "override_generation_config")
 _REQUEST_LIMITS = ("VLLM_MAX_COMPLETION_PROMPTS", "VLLM_MAX_N_SEQUENCES")
 
 
@@ -307,10 +309,64 @@ def worker_facts(worker: Any) -> dict[str, Any]:
         "command": _command(),
         "headless": _is_headless(parallel),
         "graphs": _graphs(worker),
+        "model_compile": safe_hooks.attempt("compile counters", _model_compile) or "",
         "token_id_kernels": hasattr(sampler, "logprob_token_ids_state"),
         "engine_peak_bytes": _transient_peak(worker),
         "limits": limits(worker.vllm_config),
     }
+
+
+def cache_root() -> Path:
+    from vllm import envs
+
+    return Path(envs.VLLM_CACHE_ROOT)
+
+
+def cache_keys(worker: Any) -> tuple[Any, Any]:
+    """Returns what tells one model's kernels from another's, and what decides which a request launches."""
+    import vllm
+    from vllm.platforms import current_platform
+
+    try:
+        from vllm.compilation.caching import aot_compile_hash_factors as compile_key
+    except ImportError:
+        compile_key = str  # Up to 0.11.
+
+    config, model = worker.vllm_config, worker.vllm_config.model_config
+    # torch.compile's key leaves out the sampler's settings.
+    configuration = [
+        compile_key(config),
+        {name: getattr(model, name, None) for name in _SAMPLER_SETTINGS},
+        device_of(worker).type == "cuda" and current_platform.get_device_name(device_of(worker).index),
+    ]
+    shape = [model.architectures, model.get_hidden_size(), model.get_vocab_size(), model.dtype]
+    return [vllm.__version__, shape, model.quantization, config.parallel_config.world_size], configuration
+
+
+def sampler_facts(worker: Any) -> dict[str, Any] | None:
+    """What `vllm_rehearsal` needs. None unless this is the pod's first worker, with the sampler it knows."""
+    import torch
+
+    config = worker.vllm_config
+    is_first = worker.local_rank == 0 and not config.parallel_config.data_parallel_rank_local
+    is_known = type(worker.model_runner).__module__.startswith("vllm.v1.worker.gpu.")
+    if not (is_first and is_known and config.model_config.runner_type == "generate"):
+        return None
+    return limits(config) | {
+        "dtype": str(config.model_config.dtype).removeprefix("torch."),
+        "processors": torch.cuda.get_device_properties(device_of(worker)).multi_processor_count,
+    }
+
+
+def _model_compile() -> str:
+    """A model with no cache of vLLM's own is traced at each start, and Inductor's cache does the rest."""
+    from torch._dynamo.utils import counters
+    from vllm.compilation.counter import compilation_counter
+
+    if counters["inductor"]["fxgraph_cache_miss"] or counters["inductor"]["fxgraph_cache_bypass"]:
+        return "Built"
+    uses = ("num_inductor_compiles", "num_aot_artifacts_loaded", "num_compiled_artifacts_loaded")
+    return "Loaded" if any(getattr(compilation_counter, name, 0) for name in uses) else ""
 
 
 def _is_headless(parallel: Any) -> bool:

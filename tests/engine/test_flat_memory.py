@@ -8,11 +8,11 @@ import time
 import pytest
 
 from tests.rigs import traffic
-from tests.rigs.engine import LLAMA, PROBE, Engine, fetch, steps_of
+from tests.rigs.engine import LLAMA, PROBE, Engine, caches_in, fetch, steps_of
 from tests.rigs.paths import REPO, RIGS
 
 pytestmark = pytest.mark.usefixtures("gpu_rig")
-NOTHING = {"allocs": 0, "retries": 0, "compiles": []}
+NOTHING = {"allocs": 0, "retries": 0, "compiles": [], "loads": []}
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def counting(engine):
     yield change
     after = engine.probe()
     change |= {key: after[key] - before[key] for key in ("allocs", "retries")}
-    change["compiles"] = after["compiles"][len(before["compiles"]) :]
+    change |= {key: after[key][len(before[key]) :] for key in ("compiles", "loads")}
     print(change)
 
 
@@ -62,9 +62,9 @@ def assert_split_agrees_with_the_log(engine, kv_cache=r"Extended KV cache to \d+
 
 
 @pytest.fixture(scope="module")
-def triton(tmp_path_factory):
-    """Empty for the first engine that uses it. The probe counts a load from it as a compile."""
-    return {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+def caches(tmp_path_factory):
+    """Empty for the first engine that uses them. The probe counts a load from them as a compile."""
+    return caches_in(tmp_path_factory.mktemp("caches"))
 
 
 def test_arena_holds_against_torchs_allocator():
@@ -87,9 +87,9 @@ def test_stock_vllm_allocates_flushes_and_compiles_after_it_is_healthy(tmp_path)
 class TestDefaultFlags:
     @pytest.fixture(scope="class")
     @classmethod
-    def engine(cls, tmp_path_factory, triton):
+    def engine(cls, tmp_path_factory, caches):
         with Engine(
-            tmp_path_factory.mktemp("e"), "gpu", LLAMA + PROBE, agent="sidecar", env=triton
+            tmp_path_factory.mktemp("e"), "gpu", LLAMA + PROBE, agent="sidecar", env=caches
         ) as engine:
             engine.wait_ready()
             yield engine
@@ -115,6 +115,10 @@ class TestDefaultFlags:
             *("arena", "verify"),
         }
         assert all(step["tokens"] and "refused" not in step["detail"] for step in list(passed.values())[1:])
+
+    def test_sweeps_find_kernels_that_were_built_while_vllm_started(self, engine):
+        kernels = engine.status()["workers"][0]["kernels"]
+        assert min(kernels["built"], kernels["builtAhead"], kernels["loaded"]) > 0
 
     def test_memory_split_and_start_up_times_agree_with_vllms_log(self, engine):
         assert_split_agrees_with_the_log(engine)
@@ -152,11 +156,47 @@ class TestDefaultFlags:
         assert engine.wait(lambda: exported() == reserved, "a new sample", 20)
         assert reserved < engine.status()["workers"][0]["baseline"]["allocator"]["reservedBytes"]
 
+    def test_next_start_builds_nothing_shortens_the_sweep_and_is_as_warm(self, engine):
+        compiled = sum(step["compiles"] for step in engine.status()["warmup"]["steps"])
+        engine.stop()
+        engine.start()
+        status = engine.wait_phase("Warm")
+        assert_loaded_from_records(status, compiled)
+        assert (status["caches"]["source"], status["caches"]["savedSeconds"] is None) == ("Disk", False)
+        assert fuzzed(engine) == NOTHING
+
+
+def assert_loaded_from_records(status, count):
+    [worker], steps = status["workers"], steps_of(status)
+    assert (status["warnings"], status["pluginErrors"], worker["modelCompile"]) == ([], [], "Loaded")
+    kernels = {name: worker["kernels"][name] for name in ("built", "builtAhead", "recorded", "dropped")}
+    assert kernels == {"built": 0, "builtAhead": 0, "recorded": count, "dropped": 0}
+    assert steps["logprob-token-ids"]["requests"] == 3
+    assert {steps[name]["outcome"] for name in ("json-schema", "full-batch", "arena", "verify")} == {"Passed"}
+
 
 @pytest.mark.slow
-def test_nothing_is_cold_with_the_extensible_cache_off(tmp_path, triton):
+def test_kernels_are_found_although_vllm_moves_tritons_cache(tmp_path):
+    """With no TRITON_CACHE_DIR, as in an injected pod. Unlike Llama, this model has an AOT compile."""
+    qwen = ["--hf-overrides", '{"architectures": ["Qwen3ForCausalLM"]}']
+    env = caches_in(tmp_path) | {"TRITON_HOME": str(tmp_path)}
+    engine = Engine(tmp_path, "gpu", LLAMA + PROBE + qwen, env=env)
+    engine.command[:0] = ["env", "-u", "TRITON_CACHE_DIR"]
+    with engine:
+        first = engine.wait_phase("Warm")
+        kernels = first["workers"][0]["kernels"]
+        assert kernels["loaded"] >= kernels["builtAhead"] / 2 > 0
+        assert first["workers"][0]["modelCompile"] == "Built"
+    with engine:
+        compiled = sum(step["compiles"] for step in first["warmup"]["steps"])
+        assert_loaded_from_records(engine.wait_phase("Warm"), compiled)
+        assert fuzzed(engine) == NOTHING
+
+
+@pytest.mark.slow
+def test_nothing_is_cold_with_the_extensible_cache_off(tmp_path, caches):
     args = [*LLAMA, *PROBE, "--no-enable-extensible-kv-cache", "--enable-sleep-mode"]
-    with Engine(tmp_path, "gpu", args, env=triton) as engine:
+    with Engine(tmp_path, "gpu", args, env=caches) as engine:
         engine.wait_ready()
         assert "Extended KV cache" not in engine.log
         assert_split_agrees_with_the_log(engine, r"Available KV cache memory: (\S+) GiB")
@@ -180,9 +220,9 @@ def wait_ready_beside_an_early_user(engine):
 
 
 @pytest.mark.slow
-def test_nothing_is_cold_after_a_sleep_and_a_wake_in_two_parts(tmp_path, triton):
+def test_nothing_is_cold_after_a_sleep_and_a_wake_in_two_parts(tmp_path, caches):
     args, warmup = [*LLAMA, *PROBE, "--enable-sleep-mode"], {"timeoutSeconds": 2400}
-    with Engine(tmp_path, "gpu", args, agent="sidecar", env=triton, warmup=warmup) as engine:
+    with Engine(tmp_path, "gpu", args, agent="sidecar", env=caches, warmup=warmup) as engine:
         wait_ready_beside_an_early_user(engine)
         posts = engine.log.count("POST /v1/")
         engine.post("/sleep?level=0")

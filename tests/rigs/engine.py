@@ -32,6 +32,12 @@ SMALL = ["--max-num-seqs", "8", "--kv-cache-memory-bytes", "268435456", "--enfor
 FLOAT32 = ["--dtype", "float32"]
 
 
+def caches_in(folder: Path) -> dict[str, str]:
+    """The variables that give an engine compile caches and records of its own, in place of the rig's."""
+    names = {"VLLM_CACHE_ROOT": "vllm", "TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+    return {variable: str(folder / name) for variable, name in names.items()}
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -170,6 +170,7 @@ spec:
                     type: array
                     items:
                       enum:
+                      - recorded-kernels
                       - completions
                       - chat
                       - streaming

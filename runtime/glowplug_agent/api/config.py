@@ -31,6 +31,7 @@ def _in_crd(rule: str, message: str) -> ConfigDict:
 class Step(StrEnum):
     """The built-in steps that `skip` can name, in the order in which they run."""
 
+    RECORDED_KERNELS = "recorded-kernels"
     COMPLETIONS = "completions"
     CHAT = "chat"
     STREAMING = "streaming"

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,18 +30,24 @@ class _Process:
     at: float
 
 
+def _line(do: str, number: int, **arguments: object) -> bytes:
+    return json.dumps({"do": do, "number": number, **arguments}).encode() + b"\n"
+
+
 class EngineProcesses:
     """The vLLM processes that are connected now, each with its latest report."""
 
     def __init__(self) -> None:
         self._processes: dict[asyncio.StreamWriter, _Process] = {}
-        # Workers that are still starting. They take no commands, and do not count as connected processes.
+        # Workers that are still starting. They do not count as connected processes.
         self._starting: dict[asyncio.StreamWriter, StartReport] = {}
         self._connections: set[asyncio.StreamWriter] = set()
         self._commands = 0
         self._changed = asyncio.Event()
         # The error from a worker's last failed step. It is kept after the worker dies, to explain why.
         self.last_crash = ""
+        # The sweeps whose kernels a starting worker builds ahead. With None, it leaves Triton's cache alone.
+        self.build_ahead: Sequence[str] | None = None
         self.on_worker: Callable[[WorkerReport], None] = lambda _: None
 
     async def listen(self, path: Path) -> None:
@@ -79,6 +85,8 @@ class EngineProcesses:
                 self._notify()
                 return
         if isinstance(report, StartReport):
+            if self.build_ahead is not None and writer not in self._starting:
+                writer.write(_line("begin", 0, sweeps=self.build_ahead))
             self._starting[writer] = report
             return
         if isinstance(report, WorkerReport) and report.crash:
@@ -99,7 +107,7 @@ class EngineProcesses:
         """Sends a command to every process without waiting, and returns the command's number."""
         self._commands += 1
         for writer in self._processes:
-            writer.write(json.dumps({"do": do, "number": self._commands, **arguments}).encode() + b"\n")
+            writer.write(_line(do, self._commands, **arguments))
         return self._commands
 
     async def command(self, do: str, **arguments: object) -> None:

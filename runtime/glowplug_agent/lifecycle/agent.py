@@ -21,6 +21,7 @@ from glowplug_agent.lifecycle.state import Journal, Record
 from glowplug_agent.memory.trends import MemoryTracker
 from glowplug_agent.warmup import messages
 from glowplug_agent.warmup.progress import warnings_of
+from glowplug_agent.warmup.records import sweeps_to_build_ahead
 from glowplug_agent.warmup.run import WarmupError, WarmupRun
 
 log = logging.getLogger("glowplug")
@@ -112,7 +113,7 @@ class Agent:
         self._requests_read = self._requests_version()
         self._last_try, self._retry_pause = time.monotonic(), RETRY_SECONDS
         self.lookout.set_baselines(self.record.baselines, self.record.first_baselines)
-        members.on_worker = self._watch
+        members.on_worker, members.build_ahead = self._watch, sweeps_to_build_ahead(config)
 
     @property
     def draining(self) -> str:

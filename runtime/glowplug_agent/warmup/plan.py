@@ -42,6 +42,8 @@ def plan(engine: Engine, skip: Collection[Step], own: Sequence[Request]) -> list
         try:
             _need(name not in skip, SKIPPED_BY_USER)
             step = build(engine)
+            if step.spot_checks:
+                step = replace(step, spot_checks=[_fit(engine, action) for action in step.spot_checks])
             steps.append(replace(step, actions=[_fit(engine, action) for action in step.actions] or ()))
         except NotApplicableError as reason:
             steps.append(PlannedStep(name, note=str(reason)))
@@ -219,7 +221,8 @@ def _sampler_kernels(engine: Engine) -> PlannedStep:
 def _logprob_token_ids(engine: Engine) -> PlannedStep:
     _need_a_route(engine)
     _need(engine.token_id_kernels, "The sampler is not known to compile kernels for `logprob_token_ids`.")
-    return PlannedStep(Step.LOGPROB_TOKEN_IDS, sampler.token_id_batches(engine), sweep=True)
+    batches = sampler.token_id_batches(engine)
+    return PlannedStep(Step.LOGPROB_TOKEN_IDS, batches, sweep=True, spot_checks=sampler.ends_of(batches))
 
 
 def _speculation(engine: Engine) -> PlannedStep:

@@ -15,7 +15,7 @@ log = logging.getLogger("glowplug")
 
 ENGINE_STEP = "engine"
 # These pass on what the plugin reports. Every other step can pass only through `outcome.decide`.
-_MEASURING_STEPS = (ENGINE_STEP, Step.ARENA)
+_MEASURING_STEPS = (ENGINE_STEP, Step.RECORDED_KERNELS, Step.ARENA)
 
 
 class Progress:

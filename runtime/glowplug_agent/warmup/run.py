@@ -18,6 +18,7 @@ from glowplug_agent.warmup.engine import Engine, learn, relearn_adapters
 from glowplug_agent.warmup.plan import SKIPPED_BY_USER, USER_STEP, plan, repeats, smallest
 from glowplug_agent.warmup.probe_request import probe_request_for
 from glowplug_agent.warmup.progress import ENGINE_STEP, Progress
+from glowplug_agent.warmup.records import Records
 from glowplug_agent.warmup.sender import Sender
 from glowplug_agent.warmup.user_requests import load_requests
 from glowplug_agent.warmup.verify import Proof
@@ -54,7 +55,8 @@ class WarmupRun:
         self._after_flush = after_flush
         # A pod that will serve whatever happens gets all of the warm-up that it can take.
         self._serves_anyway = config.on_failure == "Serve"
-        self._fatal = fatal if self._serves_anyway else ()
+        # No pod needs the records, so any pod goes without them if they killed vLLM.
+        self._fatal = fatal if self._serves_anyway else {*fatal} & {Step.RECORDED_KERNELS}
         self._failures: list[str] = []
         self._prove: Callable[[], Proof] | None = None
         self._plan: dict[str, PlannedStep] = {}
@@ -64,6 +66,7 @@ class WarmupRun:
         # Whether the user's requests made the engine take a step. Some routes' answers count no tokens.
         self._stepped = False
         self.progress = Progress(members)
+        self._records = Records(members, self.progress, config)
         self.engine: Engine | None = None
         # True if no step fits the model, or all that do are skipped. It may serve, but it is not warm.
         self.had_no_work = False
@@ -82,6 +85,8 @@ class WarmupRun:
                 self._failures.append(messages.request_failed(self.progress.step.name, error))
         if self._failures:
             raise WarmupError(self._failures[0])
+        if not self._after_flush:
+            await self._records.finish()
 
     async def _allocate_arena_anyway(self) -> None:
         """Allocates the arena after a time-out, if the pod will serve. The warm-up has emptied its cache."""
@@ -100,9 +105,12 @@ class WarmupRun:
         spare_seconds = self._config.timeout_seconds * OUTSIDE_TRAFFIC_SHARE
         sender = Sender(client, self._processes, self.engine, spare_seconds)
         names = [] if self._after_flush else list(self._planned())
-        progress.report.steps += (StepReport(name=name) for name in (*names, Step.ARENA, Step.VERIFY))
+        first = [Step.RECORDED_KERNELS] if names else []
+        progress.report.steps += (StepReport(name=name) for name in (*first, *names, Step.ARENA, Step.VERIFY))
 
         self._prove = partial(self._prove_with, sender)
+        if first:
+            await self._measured_step(Step.RECORDED_KERNELS, self._records.load)
         for name in names:
             adapters = self.engine.adapters
             await self._step(name, partial(self._send, client, sender, name))
@@ -219,14 +227,17 @@ class WarmupRun:
             self.engine = await negotiation.negotiate(name, send, self.engine, skip, self._own)
         step, progress = self._planned()[name], self.progress
         before = self._engine_steps()
-        sent = await sender.run(step, progress.step)
+        if step.sweep:
+            sent, note = await self._records.sweep(step, sender)
+        else:
+            sent, note = await sender.run(step, progress.step), step.note
         if name == USER_STEP and step.actions:
             await self._processes.refresh()
             self._stepped = self._engine_steps() > before and any(map(user_plan.may_work, self._own))
             sent.warnings += await self._note_adapters(client, self.engine)
         refusals = [step.refusal] if step.refusal else sent.refusals
         self._refusals += refusals
-        progress.conclude(step.note, refusals, [*sent.warnings, *filter(None, [step.warning])])
+        progress.conclude(note, refusals, [*sent.warnings, *filter(None, [step.warning])])
         progress.step.short_of_memory = step.short_of_memory
 
     async def _send_counted(self, client: Client, request: Request) -> None:

@@ -4,7 +4,7 @@ Triton compiles a kernel once for each set of its constants, and for each intege
 if that is 1 or a multiple of 16. The constants here are those of vLLM 0.35's sampler.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from glowplug_agent.engine import requests
 from glowplug_agent.engine.http import Request
@@ -101,6 +101,12 @@ def token_id_batches(engine: Engine) -> list[Action]:
         counts = range(1, most_logprobs(engine, MAX_PAIRED_LOGPROBS) + 1)
         actions += (Beside(held(engine, logprobs=count), widths(count)) for count in counts)
     return actions
+
+
+def ends_of(sweep: Sequence[Action]) -> list[Action]:
+    """The first and the last request of a sweep, which run all of its code that is not a Triton kernel."""
+    last = sweep[-1]
+    return [sweep[0], Beside(last.running, last.requests[-1:]) if isinstance(last, Beside) else last]
 
 
 def draft_batches(engine: Engine, largest: int) -> list[Action]:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from glowplug_plugin import arena, compiles, reporters, vllm_hooks
+from glowplug_plugin import arena, compiles, kernels, reporters, vllm_hooks
 
 MARKS = Path(os.environ["SABOTAGE_MARKS"])
 HOOKS = {
@@ -13,7 +13,8 @@ HOOKS = {
     reporters.Worker: ["__init__", "_ended", "_captured", "_before_step", "_flushed", "obey", "report"],
     arena.Arena: ["prepare", "lay"],
     compiles.Compiles: ["_watch_triton", "_watch_dynamo"],
-    compiles: ["_triton_name"],
+    compiles: ["_triton_name", "_triton_record"],
+    kernels.Kernels: ["_begin", "obey"],
 }
 
 

@@ -30,7 +30,7 @@ def test_plugin_is_python_3_10_and_needs_only_the_engines_packages(source):
     nodes = list(ast.walk(ast.parse(source.read_text(), feature_version=(3, 10))))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    allowed = {"glowplug_plugin", "torch", *(["vllm"] if source.name == "vllm_hooks.py" else [])}
+    allowed = {"glowplug_plugin", "torch", *(["vllm"] if source.name.startswith("vllm_") else [])}
     assert {name.split(".")[0] for name in modules} - sys.stdlib_module_names <= allowed
 
 

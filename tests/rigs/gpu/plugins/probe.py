@@ -9,6 +9,7 @@ import triton
 
 MIB = 1 << 20
 compiles = []
+loads = []
 held = []
 
 
@@ -21,6 +22,8 @@ def _count_compiles():
         compiles.append(self.name)
 
     triton.compiler.CompiledKernel.__init__ = counted
+    # A kernel that is in memory is still put on the GPU at its first launch.
+    triton.knobs.runtime.kernel_load_end_hook.add(lambda _module, _function, name, *_: loads.append(name))
 
 
 _count_compiles()
@@ -38,6 +41,7 @@ class Probe:
             "retries": stats["num_alloc_retries"],
             "ooms": stats["num_ooms"],
             "compiles": compiles + ["torch.compile"] * torch._dynamo.utils.counters["frames"]["total"],
+            "loads": loads,
         }
 
     def probe_flush(self):

@@ -45,7 +45,7 @@ def running(engine):
 
 
 def test_steps_run_in_the_documented_order():
-    assert [name for name in steps(LLAMA) if name != "requests"] == list(Step)[:-2]
+    assert [name for name in steps(LLAMA) if name != "requests"] == list(Step)[1:-2]
 
 
 @pytest.mark.parametrize(

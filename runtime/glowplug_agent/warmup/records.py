@@ -1,0 +1,81 @@
+"""The warm-up's use of kernel records: loading them, and shortening the sweeps that they cover.
+
+A worker notes which kernels a finished sweep needed. If a later start has loaded them all, that sweep sends
+only its spot checks. Should one of those compile anything, the whole sweep runs after all.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+from dataclasses import replace
+
+from glowplug_agent.api.config import AgentConfig, Step, Warmup
+from glowplug_agent.engine import startup
+from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.warmup.actions import PlannedStep
+from glowplug_agent.warmup.progress import Progress
+from glowplug_agent.warmup.sender import Sender, Sent
+
+# The share of the warm-up's time-out that loading may take. It is long only if kernels have to be built.
+LOAD_SHARE = 1 / 4
+# How long the agent waits for a worker's disk.
+DISK_SECONDS = 5
+
+
+def sweeps_to_build_ahead(config: AgentConfig) -> list[str] | None:
+    skip = config.warmup.skip
+    if config.observe_only or Step.RECORDED_KERNELS in skip:
+        return None
+    return [step for step in (Step.SAMPLER_KERNELS, Step.LOGPROB_TOKEN_IDS) if step not in skip]
+
+
+class Records:
+    """The records of all workers, during one warm-up."""
+
+    def __init__(self, processes: EngineProcesses, progress: Progress, config: Warmup) -> None:
+        self._processes, self._progress, self._config = processes, progress, config
+
+    async def load(self) -> None:
+        """The step `recorded-kernels`."""
+        seconds = self._config.timeout_seconds * LOAD_SHARE
+        await self._processes.command("load", seconds=seconds)
+        await self._until_idle(seconds + DISK_SECONDS)
+        counts = [worker.kernels for worker in self._processes.workers if worker.kernels]
+        loaded = min((each.recorded for each in counts), default=0)
+        dropped = max((each.dropped for each in counts), default=0)
+        note = f" {dropped} records were damaged, out of date or too slow to load." if dropped else ""
+        if loaded:
+            self._progress.step.detail = f"Loaded {loaded} kernels that earlier starts recorded.{note}"
+        else:
+            self._progress.skip(note.strip() or "No earlier start has recorded a Triton kernel here.")
+
+    async def sweep(self, step: PlannedStep, sender: Sender) -> tuple[Sent, str]:
+        """Sends a sweep, or its spot checks if they are enough. Returns the result, and a note."""
+        processes, report, name = self._processes, self._progress.step, self._name_of(step)
+        is_covered = {name in worker.records.covered for worker in processes.workers} == {True}
+        if is_covered and step.spot_checks is not None:
+            before = sum(worker.compiles for worker in await processes.refresh())
+            sent = await sender.run(replace(step, actions=step.spot_checks), report)
+            if sum(worker.compiles for worker in await processes.refresh()) == before:
+                return sent, "Its kernels were loaded from records, so it sent only spot checks."
+        sent = await sender.run(step, report)
+        if not (sent.warnings or sent.refusals):
+            processes.tell("swept", name=name)
+        return sent, step.note
+
+    async def finish(self) -> None:
+        """Has the workers write what is left, and the time that this start took if it was the first."""
+        if seconds := startup.seconds_to_warm(self._processes, self._progress.report.seconds):
+            await self._processes.command("warmed", seconds=seconds)
+        await self._until_idle(DISK_SECONDS)
+
+    def _name_of(self, step: PlannedStep) -> str:
+        """Names a sweep by all that it sends, and by the steps before it, whose kernels it may use too."""
+        plan = repr([step.actions, sorted(self._config.skip)])
+        return f"{step.name}-{hashlib.sha256(plan.encode()).hexdigest()[:16]}"
+
+    async def _until_idle(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while any(worker.records.loading for worker in self._processes.workers):
+                    await self._processes.changed()
