@@ -47,6 +47,8 @@ CACHES = {
     "tilelang": Cache("TILELANG_CACHE_DIR", "{home}/.tilelang/cache"),
     "tvm-ffi": Cache("TVM_FFI_CACHE_DIR", "{home}/.cache/tvm-ffi"),
     "cuda": Cache("CUDA_CACHE_PATH", "{home}/.nv/ComputeCache"),
+    # On a CPU, inductor builds these even for kernels that it has cached, and ignores its variable for them.
+    "inductor-headers": Cache("TMPDIR", "{tmp}", "torchinductor_{user}/precompiled_headers"),
 }
 # A cache's folder that holds one of these is not the cache's own.
 _OTHER_VARIABLES = (
@@ -102,15 +104,15 @@ def resolve(env: Mapping[str, str], arguments: Sequence[str]) -> tuple[dict[str,
         "tmp": env.get("TMPDIR") or tempfile.gettempdir(),
         "triton_home": env.get("TRITON_HOME") or home,
     }
-    # A path on vLLM's command line is a model, an adapter or the like.
-    paths = [word.rpartition("=")[2] for word in arguments]
-    named = [*places.values(), *(env.get(name, "") for name in _OTHER_VARIABLES)]
-    others = [_real(path) for path in (*filter(None, named), *filter(os.path.exists, paths))]
-    folders, mixed = {}, []
+    # A path on vLLM's command line is a model, an adapter, or a folder for downloads that is yet to be made.
+    words = (word.rpartition("=")[2] for word in arguments)
+    paths = [word for word in words if word.startswith("/") or os.path.lexists(word)]
+    named = [*places.values(), *(env.get(name, "") for name in _OTHER_VARIABLES), *paths]
+    others = [_real(path) for path in named if path]
+    folders, mixed, values = {}, [], {**places, "user": _user()}
     for name, cache in CACHES.items():
-        folder = _real(
-            f"{env.get(cache.variable) or cache.default.format(**places, user=_user())}/{cache.below}"
-        )
+        top = env.get(cache.variable) or cache.default.format(**values)
+        folder = _real(f"{top}/{cache.below.format(**values)}")
         if any(other.is_relative_to(folder) for other in others):
             mixed.append(f"{folder} ({cache.variable})")
         else:

@@ -22,7 +22,7 @@ class StandIn:
         self._socket_path = socket_path
         self.port = port or free_port()
         self.requests = []
-        self.on_request = None
+        self.on_request = self.on_pack = None
         # Each adapter's path, and the routes that a middleware closes, with their status.
         self.adapters, self.closed = {}, {}
         self.max_batch = 1 << 30
@@ -93,6 +93,8 @@ class StandIn:
         elif process["role"] == "worker" and command["do"] == "arena":
             self._arena_due.add(process["id"])
             self.extras.append(command["extra_bytes"])
+        elif command["do"] == "pack" and command["by"] == process["id"] and self.on_pack:
+            self.on_pack(command)
 
     def _change_adapter(self, path, body):
         name = body["lora_name"]

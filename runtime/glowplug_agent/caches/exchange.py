@@ -29,7 +29,7 @@ class EngineState:
     warmup_seconds: float | None
 
 
-def _prepare(folder: Path) -> None:
+def prepare(folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     # vLLM may run as any user. Only the pod can reach the folder.
     folder.chmod(0o777)
@@ -60,7 +60,7 @@ class Exchange:
         self._fetcher: Fetcher | None = None
         self._folder_problem = ""
         try:
-            _prepare(self._folder)
+            prepare(self._folder)
             self._fetcher = Fetcher(self._folder, siblings_file, port)
         except OSError as error:
             self._folder_problem = f"The agent cannot use {self._folder} ({error.strerror})."

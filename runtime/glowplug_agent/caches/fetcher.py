@@ -99,8 +99,9 @@ class Fetcher:
         siblings, fetched = read_siblings(self._siblings_file), self.fetched
         if siblings and siblings.share != fetched.share:
             fetched.share, self._heard_at = siblings.share, time.monotonic()
-            if not siblings.share:
-                fetched.archives = []
+            self._save()
+        if fetched.archives and not fetched.share:
+            fetched.archives = []
             self._save()
         donors = siblings.donors if siblings and siblings.share else []
         if not fetched.archives:

@@ -17,7 +17,8 @@ _WHY = {
     "NoDonor": "No warm sibling with the same image offered its caches.",
     "Dropped": "vLLM stopped before it was warm, so the caches that it had been given were removed. "
     "See the log of its previous container.",
-    "NoPlugin": "glowplug's plugin did not run in vLLM, so no caches were unpacked.",
+    "NoPlugin": "No caches were unpacked, since glowplug's plugin did not run in vLLM, or could not write to "
+    "the agent's folder.",
 }
 _REMEDY = {
     "DonorFailed": "Check that these pods may reach each other's agents.",
@@ -47,7 +48,8 @@ class Facts:
 
 def caches_of(facts: Facts) -> Caches:
     fetched, start, workers = facts.fetched, facts.start, facts.workers
-    if not fetched.closed or start.state not in ("", "done"):
+    # On a full disk the plugin may fail to say that it is done.
+    if not fetched.closed or (start.state not in ("", "done") and not workers):
         return Caches(message="It is not yet known where the compile caches come from.")
     caches = Caches(source="None", waited_seconds=start.seconds)
     gifts = [gift for gift in fetched.archives if gift["digest"] in start.accepted]
@@ -96,10 +98,8 @@ def _why_not(facts: Facts) -> tuple[str, str]:
         return "NoSpace", f"{facts.folder_problem} {_REMEDY['NoSpace']}"
     elif start.dropped:
         reason = "Dropped"
-    elif not start.id and not facts.workers:
+    elif not start.id and all(failure["reason"] != "NoSpace" for failure in failures.values()):
         reason = "NoPlugin"
-    elif not start.id:
-        return "NoSpace", f"The plugin could not write to the agent's folder. {_REMEDY['NoSpace']}"
     elif failures:
         reason = next(iter(failures.values()))["reason"]
         return reason, f"No sibling's caches could be used. {_listed(failures)} {_REMEDY[reason]}"
