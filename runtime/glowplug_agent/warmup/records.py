@@ -30,16 +30,15 @@ def sweeps_to_build_ahead(config: AgentConfig) -> list[str] | None:
 
 
 class Records:
-    """The records of all workers, during one warm-up."""
+    """The records of all workers, during one warm-up. `ranks` counts those on other nodes too."""
 
-    def __init__(self, processes: EngineProcesses, progress: Progress, config: Warmup) -> None:
-        self._processes, self._progress, self._config = processes, progress, config
+    def __init__(self, processes: EngineProcesses, progress: Progress, config: Warmup, ranks: int) -> None:
+        self._processes, self._progress, self._config, self._ranks = processes, progress, config, ranks
 
     async def load(self) -> None:
         """The step `recorded-kernels`."""
         seconds = self._config.timeout_seconds * LOAD_SHARE
-        await self._processes.command("load", seconds=seconds)
-        await self._until_idle(seconds + DISK_SECONDS)
+        await self._have_workers("load", seconds, seconds + DISK_SECONDS)
         counts = [worker.kernels for worker in self._processes.workers if worker.kernels]
         loaded = min((each.recorded for each in counts), default=0)
         dropped = max((each.dropped for each in counts), default=0)
@@ -52,8 +51,9 @@ class Records:
     async def sweep(self, step: PlannedStep, sender: Sender) -> tuple[Sent, str]:
         """Sends a sweep, or its spot checks if they are enough. Returns the result, and a note."""
         processes, report, name = self._processes, self._progress.step, self._name_of(step)
-        is_covered = {name in worker.records.covered for worker in processes.workers} == {True}
-        if is_covered and step.spot_checks is not None:
+        # A rank on another node loads no records, and needs the sweep.
+        covered = sum(name in worker.records.covered for worker in processes.workers)
+        if 0 < self._ranks <= covered and step.spot_checks is not None:
             before = sum(worker.compiles for worker in await processes.refresh())
             sent = await sender.run(replace(step, actions=step.spot_checks), report)
             if sum(worker.compiles for worker in await processes.refresh()) == before:
@@ -66,16 +66,19 @@ class Records:
     async def finish(self) -> None:
         """Has the workers write what is left, and the time that this start took if it was the first."""
         if seconds := startup.seconds_to_warm(self._processes, self._progress.report.seconds):
-            await self._processes.command("warmed", seconds=seconds)
-        await self._until_idle(DISK_SECONDS)
+            await self._have_workers("warmed", seconds, DISK_SECONDS)
 
     def _name_of(self, step: PlannedStep) -> str:
         """Names a sweep by all that it sends, and by the steps before it, whose kernels it may use too."""
         plan = repr([step.actions, sorted(self._config.skip)])
         return f"{step.name}-{hashlib.sha256(plan.encode()).hexdigest()[:16]}"
 
-    async def _until_idle(self, seconds: float) -> None:
+    async def _have_workers(self, do: str, seconds: float, patience: float) -> None:
+        """Sends a command, and waits until the workers' disk work is done."""
+        processes, count = self._processes, len(self._processes.workers)
+        await processes.command(do, seconds=seconds)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while any(worker.records.loading for worker in self._processes.workers):
-                    await self._processes.changed()
+            async with asyncio.timeout(patience):
+                # A worker that dies is not done: the warm-up is then cancelled, and names this step.
+                while sum(not worker.records.loading for worker in processes.workers) < count:
+                    await processes.changed()

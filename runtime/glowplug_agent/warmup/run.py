@@ -66,7 +66,8 @@ class WarmupRun:
         # Whether the user's requests made the engine take a step. Some routes' answers count no tokens.
         self._stepped = False
         self.progress = Progress(members)
-        self._records = Records(members, self.progress, config)
+        self._ranks = boot.settings.engines * boot.settings.world_size if boot.settings else 0
+        self._records = Records(members, self.progress, config, self._ranks)
         self.engine: Engine | None = None
         # True if no step fits the model, or all that do are skipped. It may serve, but it is not warm.
         self.had_no_work = False
@@ -188,7 +189,7 @@ class WarmupRun:
             progress.warn(
                 f"No CUDA graph was captured on {missing[0]}. See vLLM's log, or set `--enforce-eager`."
             )
-        if settings and len(workers) < (expected := settings.engines * settings.world_size):
+        if len(workers) < (expected := self._ranks):
             progress.warn(
                 f"Only {len(workers)} of {expected} ranks report. The rest get no arena and are not verified."
             )

@@ -14,7 +14,7 @@ HOOKS = {
     arena.Arena: ["prepare", "lay"],
     compiles.Compiles: ["_watch_triton", "_watch_dynamo"],
     compiles: ["_triton_name", "_triton_record"],
-    kernels.Kernels: ["_begin", "obey"],
+    kernels.Kernels: ["_begin"],
 }
 
 

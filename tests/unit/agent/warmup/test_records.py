@@ -30,11 +30,12 @@ def swept(engine):
     return [each["name"] for each in engine.received if each["do"] == "swept" and SWEEP in each["name"]]
 
 
-async def restart(pod, covered, on_request=None, **settings):
+async def restart(pod, covered, on_request=None, world_size=2, **settings):
     await pod.engine.stop()
     await pod.reaches("Starting")
     engine = new_engine(pod, covered)
     engine.on_request, engine.settings["limits"] = on_request, engine.settings["limits"] | settings
+    engine.settings["world_size"] = world_size
     await engine.start()
     return step_of(await pod.reaches("Warm"), SWEEP)
 
@@ -57,6 +58,10 @@ async def test_covered_sweep_sends_only_its_spot_checks(pod, first):
 
 async def test_sweep_runs_whole_if_one_rank_lacks_a_kernel(pod, first):
     assert (await restart(pod, [[first[0]], []])).requests == first[1]
+
+
+async def test_sweep_runs_whole_if_some_ranks_are_on_another_node(pod, first):
+    assert (await restart(pod, [[first[0]]] * 2, world_size=4)).requests == first[1]
 
 
 async def test_sweep_runs_whole_if_it_has_grown_since_it_was_noted(pod, first):
