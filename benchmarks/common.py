@@ -1,6 +1,7 @@
 """What the benchmarks share: the engine on a pretend or a real GPU, and their tables."""
 
 import argparse
+import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,7 +38,11 @@ class Gpu:
 
     def engine(self, folder: Path, *, glowplug: bool, triton: Path, orders: Path | None = None) -> Engine:
         """With `orders`, glowplug runs as a sidecar, and takes them from that file."""
-        env = {"TRITON_CACHE_DIR": str(triton)} | ({ORDER_FILE_ENV: str(orders)} if orders else {})
+        if not triton.exists():
+            # Records would lead the plugin to the kernels of earlier runs.
+            shutil.rmtree(OUT / "vllm/glowplug", ignore_errors=True)
+        env = {"TRITON_CACHE_DIR": str(triton), "VLLM_CACHE_ROOT": str(OUT / "vllm")}
+        env |= {ORDER_FILE_ENV: str(orders)} if orders else {}
         args = [str(self.model), "--served-model-name", "m", "--load-format", "dummy", *PROBE]
         agent: Literal["run", "sidecar"] = "sidecar" if orders else "run"
         return Engine(folder, self._rig, args, agent=agent if glowplug else None, env=env)

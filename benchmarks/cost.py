@@ -1,6 +1,7 @@
 """What glowplug adds to a start with filled caches, to a step and to a request, and what its agent takes."""
 
 import itertools
+import logging
 import statistics
 import tempfile
 import threading
@@ -31,6 +32,8 @@ def step_microseconds(*, hooked: bool) -> float:
         model_runner=SimpleNamespace(device=SimpleNamespace(type="cpu")),
     )
     if hooked:
+        # This worker has no config and no agent, which the plugin would log.
+        logging.getLogger("vllm.glowplug").disabled = True
         instrumented = Worker(worker)
         vllm_hooks.on_step(worker, instrumented._before_step, instrumented._step_failed)
     batch = SimpleNamespace(num_scheduled_tokens=dict.fromkeys(range(1024), 1))
