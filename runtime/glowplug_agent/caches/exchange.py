@@ -70,6 +70,10 @@ class Exchange:
             self._fetcher.close()
 
     @property
+    def plugin_has_run(self) -> bool:
+        return bool(Start.load(self._folder).id)
+
+    @property
     def holds_engine(self) -> bool:
         """Whether vLLM is waiting for the caches, or unpacking them."""
         return Start.load(self._folder).state in ("waiting", "unpacking")

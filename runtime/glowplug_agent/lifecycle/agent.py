@@ -183,6 +183,9 @@ class Agent:
     @property
     def message(self) -> str:
         match self.phase:
+            case Phase.STARTING if self.stage == "imports" and not self.caches.plugin_has_run:
+                # Its image may still be pulling, and without the plugin nothing ever tells its stage.
+                return "Waiting for vLLM to start and import its code (stage `imports`)."
             case Phase.STARTING:
                 stage = self.stage
                 doing = "taking its compile caches" if stage == "caches" else startup.DOING[stage]

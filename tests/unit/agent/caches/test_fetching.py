@@ -151,12 +151,13 @@ async def test_status_names_the_stage_while_vllm_waits_for_a_transfer(sharing):
 
     sharing.annotate(await sharing.donor(answer=waits))
     await sharing.pod.start_agent()
-    assert status_of(sharing.pod.agent).stage == "imports"
+    assert sharing.pod.agent.message.startswith("Waiting for vLLM to start")
     restoring = asyncio.create_task(sharing.restore())
     status = await sharing.pod.until(lambda: sharing.pod.agent.stage == "caches")
     assert (status.caches.source, "stage `caches`" in status.message) == ("Pending", True)
     go.set()
     assert (await restoring).source == "Sibling"
+    assert sharing.pod.agent.message.startswith("vLLM is importing")
     await sharing.warm()
     assert status_of(sharing.pod.agent).stage is None
 
