@@ -176,20 +176,27 @@ class Agent:
         return EngineState(self.boots.current() is not None, self.ready, report.seconds if report else None)
 
     @property
-    def stage(self) -> str:
-        """What a starting vLLM is doing."""
+    def stage(self) -> str | None:
+        """What a starting vLLM is doing. None while a worker of the last warm-up is still there."""
+        if any(worker.id in self.record.baselines for worker in self.members.workers):
+            return None
         return "caches" if self.caches.holds_engine else startup.current_stage(self.members)
+
+    def _starting_message(self) -> str:
+        stage = self.stage
+        if stage is None:
+            return "Waiting for vLLM, one of whose processes has stopped."
+        if stage == "imports" and not self.caches.plugin_has_run:
+            # Its image may still be pulling, and without the plugin nothing ever tells its stage.
+            return "Waiting for vLLM to start and import its code (stage `imports`)."
+        doing = "taking its compile caches" if stage == "caches" else startup.DOING[stage]
+        return f"vLLM is {doing} (stage `{stage}`)."
 
     @property
     def message(self) -> str:
         match self.phase:
-            case Phase.STARTING if self.stage == "imports" and not self.caches.plugin_has_run:
-                # Its image may still be pulling, and without the plugin nothing ever tells its stage.
-                return "Waiting for vLLM to start and import its code (stage `imports`)."
             case Phase.STARTING:
-                stage = self.stage
-                doing = "taking its compile caches" if stage == "caches" else startup.DOING[stage]
-                return f"vLLM is {doing} (stage `{stage}`)."
+                return self._starting_message()
             case Phase.WARMING:
                 run = self.warmup
                 return f"Running warm-up step `{run.progress.step.name}`." if run else "Warming up."

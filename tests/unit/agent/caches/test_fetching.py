@@ -160,6 +160,9 @@ async def test_status_names_the_stage_while_vllm_waits_for_a_transfer(sharing):
     assert sharing.pod.agent.message.startswith("vLLM is importing")
     await sharing.warm()
     assert status_of(sharing.pod.agent).stage is None
+    sharing.pod.engine.disconnect(sharing.pod.engine.server)
+    status = await sharing.pod.reaches("Starting")
+    assert (status.stage, "has stopped" in status.message) == (None, True)
 
 
 async def test_transfer_is_given_up_when_vllm_goes_on(sharing, monkeypatch):
