@@ -1,4 +1,7 @@
-"""`make demo`: from nothing to an answer from a warm model, in a cluster if this machine can run one."""
+"""`make demo`: from nothing to an answer from a warm model, in a cluster if this machine can run one.
+
+In the cluster, a second replica then starts from the first one's compile caches.
+"""
 
 import contextlib
 import json
@@ -11,18 +14,22 @@ import textwrap
 import time
 import urllib.request
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from glowplug_agent.api.status import Phase, Status
+from glowplug_agent.api.status import Caches, Phase, Status
+from glowplug_cli.status import start
 from tests.rigs.cluster import control, engines
 from tests.rigs.paths import CACHE, MODELS, REPO, RIGS
 
 QUESTION = "What is the capital of France?"
 CHAT = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 32, "temperature": 0}
 TIMEOUT_SECONDS = 1200
+OFFER_SECONDS = 120
+SCRAPE_SECONDS = 5
 STARTED = time.monotonic()
 
 
@@ -43,9 +50,13 @@ def example() -> Any:
     return resource
 
 
-def follow(look: Callable[[], tuple[str, bool]]) -> None:
-    """Prints each new state that `look` returns, until it says that the model is Ready."""
-    shown, deadline = "", time.monotonic() + TIMEOUT_SECONDS
+def follow(
+    look: Callable[[], tuple[str, bool]],
+    seconds: int = TIMEOUT_SECONDS,
+    failure: str = "The model was not Ready",
+) -> None:
+    """Prints each new state that `look` returns, until it says that the wait is over."""
+    shown, deadline = "", time.monotonic() + seconds
     while time.monotonic() < deadline:
         state, ready = look()
         if state and state != shown:
@@ -53,7 +64,7 @@ def follow(look: Callable[[], tuple[str, bool]]) -> None:
         if ready:
             return
         time.sleep(1)
-    raise DemoError(f"The model was not Ready after {TIMEOUT_SECONDS} s.")
+    raise DemoError(f"{failure} after {seconds} s.")
 
 
 def ask(post: Callable[[Any], Any]) -> None:
@@ -71,6 +82,69 @@ def print_report(status: Status) -> None:
         print(f"  {step.name:<18} {step.outcome:<8} {figures}  {textwrap.shorten(step.detail, 64)}".rstrip())
 
 
+def pods(cluster: control.Cluster) -> list[Any]:
+    """The oldest first."""
+    found = cluster.get("pods", "-l", "glowplug.dev/name=smol")["items"]
+    return sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+
+def status_of(cluster: control.Cluster, pod: Any) -> Status:
+    return Status.model_validate(cluster.agent_status(pod))
+
+
+def seconds_to_ready(pod: Any) -> float:
+    [ready] = (each["lastTransitionTime"] for each in pod["status"]["conditions"] if each["type"] == "Ready")
+    created = pod["metadata"]["creationTimestamp"]
+    return (datetime.fromisoformat(ready) - datetime.fromisoformat(created)).total_seconds()
+
+
+def follow_resource(cluster: control.Cluster) -> None:
+    """Follows the resource until all the pods that it now asks for are Ready."""
+
+    def look() -> tuple[str, bool]:
+        resource = cluster.get("vllmd", "smol")
+        found = {item["type"]: item for item in resource["status"].get("conditions", [])}
+        if not found or found["Ready"]["observedGeneration"] != resource["metadata"]["generation"]:
+            return "", False
+        if found["Stalled"]["status"] == "True":
+            every_log = ("-l", "glowplug.dev/name=smol", "--all-containers", "--prefix", "--ignore-errors")
+            raise DemoError(
+                f"{found['Stalled']['message']}\n{cluster.kubectl('logs', *every_log, '--tail=20')}"
+            )
+        return f"{found['Ready']['reason']}: {found['Ready']['message']}", found["Ready"]["status"] == "True"
+
+    follow(look)
+
+
+def add_a_replica(cluster: control.Cluster) -> None:
+    [first] = pods(cluster)
+    donor = first["metadata"]["name"]
+
+    def offer() -> tuple[str, bool]:
+        caches = status_of(cluster, first).caches or Caches()
+        if caches.offer:
+            return f"{donor} offers {caches.offer.base.size_bytes / 2**20:.1f} MiB.", True
+        if caches.offer_problem:
+            raise DemoError(f"{donor} offers no caches. {caches.offer_problem}")
+        return "", False
+
+    say("The first pod packs its compile caches for its siblings")
+    follow(offer, OFFER_SECONDS, "The first pod offered no caches")
+    # The operator learns of the offer with its next scrape.
+    time.sleep(SCRAPE_SECONDS + 1)
+    say("kubectl scale vllmd/smol --replicas=2")
+    cluster.kubectl("scale", "vllmd/smol", "--replicas=2")
+    follow_resource(cluster)
+
+    print(f"\n  {'POD':<24} {'READY AFTER':>11}  CACHES")
+    for pod in (both := pods(cluster)):
+        told = next(line.text for line in start.lines(status_of(cluster, pod)) if line.label == "Caches")
+        print(f"  {pod['metadata']['name']:<24} {seconds_to_ready(pod):9.0f} s  {told}")
+    caches = status_of(cluster, both[1]).caches or Caches()
+    if (caches.source, caches.donors) != ("Sibling", [donor]):
+        raise DemoError(f"The second pod's caches did not come from {donor}. {caches.message}")
+
+
 def in_a_cluster(cluster: control.Cluster) -> None:
     say("Installing Kubernetes")
     cluster.install()
@@ -80,29 +154,18 @@ def in_a_cluster(cluster: control.Cluster) -> None:
     cluster.down()
     cluster.up(image)
     say("helm install glowplug charts/glowplug")
-    cluster.helm_install()
+    cluster.helm_install("--set", f"scrapeIntervalSeconds={SCRAPE_SECONDS}")
     say("kubectl apply: SmolLM2-135M-Instruct, on CPU vLLM")
     cluster.apply(example())
-
-    def look() -> tuple[str, bool]:
-        found = {item["type"]: item for item in cluster.get("vllmd", "smol")["status"].get("conditions", [])}
-        if not found:
-            return "", False
-        if found["Stalled"]["status"] == "True":
-            log = cluster.kubectl(
-                "logs", "deployment/smol", "--all-containers", "--ignore-errors", "--tail=20"
-            )
-            raise DemoError(f"{found['Stalled']['message']}\n{log}")
-        return f"{found['Ready']['reason']}: {found['Ready']['message']}", found["Ready"]["status"] == "True"
-
-    follow(look)
+    follow_resource(cluster)
     url = "http://smol.default:8000"
     say(f"Asking through the Service, {url}")
     # kube-proxy learns of an endpoint a moment after the API server does.
     cluster.run("curl", "-sSf", "--retry", "5", "--retry-connrefused", f"{url}/health")
     ask(lambda body: cluster.http(f"{url}/v1/chat/completions", body))
-    [pod] = cluster.get("pods", "-l", "glowplug.dev/name=smol")["items"]
-    print_report(Status.model_validate(cluster.agent_status(pod)))
+    print_report(status_of(cluster, *pods(cluster)))
+    print()
+    add_a_replica(cluster)
     print("\n" + textwrap.indent(cluster.kubectl("get", "vllmd"), "  "))
     print("The cluster is still running. Explore it, then remove it:\n")
     print(f"  {control.SCRIPT.relative_to(REPO)} exec kubectl describe vllmd smol\n  make demo-down")
