@@ -5,6 +5,7 @@ import json
 import queue
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,14 +65,21 @@ def stock_deployment(name: str, model: Path, volume: Path) -> Json:
 
 @dataclass
 class Counts:
-    """What the rig's probe saw. It counts a kernel that is loaded from disk as it counts a build."""
+    """What the rig's probe saw. A compile is a build or a read from disk, and a load is onto the GPU."""
 
-    kernels: list[str]
+    compiles: Counter[str]
+    loads: Counter[str]
     allocations: int
 
+    @property
+    def kernels(self) -> list[str]:
+        return sorted(self.compiles + self.loads)
+
     def __str__(self) -> str:
-        names = f" ({', '.join(sorted(set(self.kernels)))})" if self.kernels else ""
-        return f"{len(self.kernels)} compiles or loads{names}, {self.allocations} allocations"
+        counts = (
+            f"{self.compiles.total()} compiles, {self.loads.total()} loads, {self.allocations} allocations"
+        )
+        return counts + (f" ({', '.join(self.kernels)})" if self.kernels else "")
 
 
 @dataclass
@@ -114,7 +122,8 @@ class Pod:
         before = self.probe()
         send()
         after = self.probe()
-        return Counts(after["compiles"][len(before["compiles"]) :], after["allocs"] - before["allocs"])
+        compiles, loads = (Counter(after[key]) - Counter(before[key]) for key in ("compiles", "loads"))
+        return Counts(compiles, loads, after["allocs"] - before["allocs"])
 
     def fuzz(self, seed: int) -> None:
         """From another process, since only the cluster's network reaches the pod."""
