@@ -4,70 +4,18 @@ import json
 import re
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from tests.cluster import release
+from tests.cluster.injected import GLOWPLUG, FromRuntime, Injected
 from tests.cluster.streams import Streams
-from tests.cluster.workload import ENGINE_PATIENCE_SECONDS, Workload, until
+from tests.cluster.workload import ENGINE_PATIENCE_SECONDS, until
 from tests.rigs.cluster import engines
-from tests.rigs.cluster.control import OPERATOR_NAMESPACE, REPOSITORY, TAG
+from tests.rigs.cluster.control import OPERATOR_NAMESPACE
 from tests.rigs.paths import CACHE, MODELS, RIGS
 from tests.rigs.require import require_engine
-
-GLOWPLUG = Path(sys.executable).with_name("glowplug")
-
-
-class Injected(Workload):
-    def __init__(self, cluster, name, spec, script, *options):
-        super().__init__(cluster, name, spec)
-        self.selector, labels, pod = f"app={name}", {"app": name}, spec["podTemplate"]["spec"]
-        pod["containers"][0] |= {"name": "server", "image": spec["image"], "command": ["sh", "-c", script]}
-        template = {"metadata": {"labels": labels}, "spec": pod}
-        documents = [
-            {
-                "apiVersion": "apps/v1",
-                "kind": "Deployment",
-                "spec": {"selector": {"matchLabels": labels}, "template": template},
-            },
-            {"apiVersion": "v1", "kind": "Service", "spec": {"selector": labels, "ports": [{"port": 8000}]}},
-        ]
-        plain = "\n---\n".join(
-            json.dumps(each | {"metadata": {"name": name}}, indent=2) for each in documents
-        )
-        command = [GLOWPLUG, "inject", f"--agent-image={REPOSITORY}:{TAG}"]
-        self.manifests = subprocess.check_output(
-            [*command, "-c", "server", *options, "-"], input=plain, text=True
-        )
-
-    def __enter__(self):
-        self.cluster.kubectl("apply", "-f", "-", text=self.manifests)
-        return self
-
-    def __exit__(self, *_):
-        self.cluster.kubectl("delete", "-f", "-", text=self.manifests)
-
-    def get(self):
-        """Its events are on the pod."""
-        return self.pod()
-
-
-class FromRuntime(Injected):
-    """A ServingRuntime put through inject, and then made into a Deployment as KServe would make it."""
-
-    def __init__(self, cluster, name, spec, script):
-        super().__init__(cluster, name, spec, script)
-        runtime = {"apiVersion": "serving.kserve.io/v1alpha1", "kind": "ServingRuntime"}
-        runtime |= {"metadata": {"name": name}, "spec": spec["podTemplate"]["spec"]}
-        command = [GLOWPLUG, "inject", f"--agent-image={REPOSITORY}:{TAG}", "-c", "server", "-"]
-        pod = json.loads(subprocess.check_output(command, input=json.dumps(runtime), text=True))["spec"]
-        metadata = {"labels": pod.pop("labels") | {"app": name}, "annotations": pod.pop("annotations")}
-        deployment, service = map(json.loads, self.manifests.split("\n---\n"))
-        deployment["spec"]["template"] = {"metadata": metadata, "spec": pod}
-        self.manifests = json.dumps({"apiVersion": "v1", "kind": "List", "items": [deployment, service]})
 
 
 def last_state(cluster, metadata):

@@ -6,6 +6,7 @@ import re
 import pytest
 import yaml
 
+from glowplug_operator.api import names
 from tests.cluster import release
 from tests.cluster.workload import Workload, resource, until
 from tests.rigs.cluster import engines
@@ -166,10 +167,15 @@ def test_network_policies_are_accepted_and_name_the_real_pods_and_ports(cluster,
     [documented] = [block for block in blocks if "kind: NetworkPolicy" in block]
     cluster.kubectl("apply", "-n", LOCKED, "--dry-run=server", "-f", "-", text=documented)
     spec = yaml.safe_load(documented)["spec"]
-    [rule] = [rule for rule in spec["ingress"] if rule.get("ports") == [{"port": agent_port}]]
+    rule, transfer = [rule for rule in spec["ingress"] if rule.get("ports") == [{"port": agent_port}]]
     [peers] = [rule["from"] for rule in spec["ingress"] if "ports" not in rule]
-    assert model_pod["metadata"]["uid"] in [pod["uid"] for pod in selected(cluster, peers[0]["podSelector"])]
-    assert model_pod["metadata"]["uid"] in [pod["uid"] for pod in selected(cluster, spec["podSelector"])]
+    for selector in (spec["podSelector"], peers[0]["podSelector"], transfer["from"][0]["podSelector"]):
+        assert model_pod["metadata"]["uid"] in [pod["uid"] for pod in selected(cluster, selector)]
+    # With no namespaceSelector, a peer is in the policy's own namespace.
+    assert transfer["from"] == [
+        {"podSelector": {"matchExpressions": [{"key": label, "operator": "Exists"}]}}
+        for label in (names.NAME_LABEL, names.WORKLOAD_LABEL)
+    ]
     assert {p["namespace"] for p in selected(cluster, rule["from"][0]["podSelector"])} == {OPERATOR_NAMESPACE}
 
 

@@ -20,7 +20,7 @@
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [get, list, watch, create, patch]
-# A repair is an annotation on the pod.
+# A repair is an annotation on the pod, and so is the list of its siblings.
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch]
