@@ -55,9 +55,8 @@ class SiblingAnnotations:
     ) -> set[str]:
         """Returns the UIDs of the pods that were written, whose `version` is now out of date."""
         self._writes = {pod.uid: self._writes.get(pod.uid) or _Writes() for pod in pods}
-        self.is_awaited = share and any(
-            pod.placed and pod.shares and not siblings.is_settled(pod, reports.get(pod.uid)) for pod in pods
-        )
+        starting = (pod for pod in pods if share and pod.shares and pod.placed and not pod.ready)
+        self.is_awaited = any(not siblings.is_settled(pod, reports.get(pod.uid)) for pod in starting)
         changes = siblings.decide(pods, reports, lambda pod: self._writes[pod.uid].key, share=share)
         due = [pod for pod in pods if pod.uid in changes and self._writes[pod.uid].is_due(pod, now)]
         await asyncio.gather(*(self._write(pod, changes[pod.uid], now) for pod in due))
