@@ -1,4 +1,4 @@
-"""Host memory: this process's, and that of its container's control group."""
+"""Host memory, of this process and of its container's control group, and that group's CPU limit."""
 
 import functools
 import os
@@ -29,13 +29,24 @@ def _container(root: Path) -> dict[str, int | None] | None:
         return None
 
 
+def cpu_limit(root: Path = Path("/")) -> float | None:
+    """How many cores' worth of time the container may use, or None if that is not limited."""
+    try:
+        group, unified = _group(root, "cpu")
+        files = ("cpu.max",) if unified else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        quota, period = map(int, " ".join((group / name).read_text() for name in files).split())
+    except (OSError, KeyError, ValueError):
+        return None
+    return quota / period if quota > 0 else None
+
+
 @functools.cache
-def _group(root: Path) -> tuple[Path, bool]:
+def _group(root: Path, controller: str = "memory") -> tuple[Path, bool]:
     """The group's folder, and whether it is of version 2."""
     lines = (line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines())
     paths = {name: path for _, names, path in lines for name in names.split(",")}
-    unified = "memory" not in paths
-    mount = root / "sys/fs/cgroup" / ("" if unified else "memory")
-    group = mount / paths["" if unified else "memory"].lstrip("/")
+    unified = controller not in paths
+    mount = root / "sys/fs/cgroup" / ("" if unified else controller)
+    group = mount / paths["" if unified else controller].lstrip("/")
     # Without a cgroup namespace the path is the host's, and the container's own group is what is mounted.
     return group if group.is_dir() else mount, unified

@@ -12,11 +12,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from glowplug_plugin import kernel_builder, safe_hooks, triton_hooks
+from glowplug_plugin import safe_hooks, triton_hooks
 from glowplug_plugin.kernel_store import MAX_RECORDS, Store, digest
 from glowplug_plugin.triton_hooks import Variant
 
 FIRST_START = "first-start"
+THREADS = 4
 
 
 def _on_threads(work: Callable[[Any], None], items: Iterable[Any]) -> None:
@@ -28,7 +29,7 @@ def _on_threads(work: Callable[[Any], None], items: Iterable[Any]) -> None:
             while True:
                 work(left.popleft())
 
-    threads = [threading.Thread(target=drain, daemon=True) for _ in range(kernel_builder.threads())]
+    threads = [threading.Thread(target=drain, daemon=True) for _ in range(THREADS)]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -47,19 +48,25 @@ class Records:
         self._jobs: queue.Queue[Callable[[], object]] = queue.Queue()
         self._thread: threading.Thread | None = None
         self._loaded: set[str] = set()
-        self._stored = self.dropped = 0
+        self._added = self._found = 0
         # What the sweeps compiled. None stands for a compile that has no record.
         self._swept: set[str | None] = set()
-        self._covered: list[str] = []
+        # The notes of earlier sweeps: the records that each needs.
+        self._needs: dict[str, set[str]] = {}
         self._first_start: float | None = None
         self._problem = ""
         # Loaded kernels that are not on the GPU yet.
-        self.unplaced: collections.deque[tuple[Variant, Any]] = collections.deque()
+        self.unplaced: collections.deque[tuple[str, Variant, Any]] = collections.deque()
 
     def add(self, record: dict[str, str] | None, *, in_sweep: bool) -> None:
         """Takes note of a compile, on the thread that serves."""
-        if record and self._stored < MAX_RECORDS:
-            self._stored += 1
+        if record and self.loaded + self._added >= MAX_RECORDS:
+            self._problem = (
+                f"{MAX_RECORDS} kernels are recorded, which is the limit, so more are late in every pod. "
+                "Limit the request options that cause them, such as with `--max-logprobs`."
+            )
+        elif record:
+            self._added += 1
             self._jobs.put(lambda: self._store.add(record))
         if in_sweep:
             self._swept.add(digest(record) if record else None)
@@ -74,7 +81,7 @@ class Records:
     def swept(self, name: str) -> None:
         """Notes the kernels that the sweep `name` needs: those it compiled, and any that were loaded."""
         needed = self._swept | self._loaded
-        if needed and None not in needed:
+        if self._device is not None and None not in needed:
             self._jobs.put(lambda: self._store.add_note(self._prefix + name, list(needed)))
 
     def warmed(self, seconds: float) -> None:
@@ -86,12 +93,13 @@ class Records:
     def place(self) -> None:
         """Loads the kernels onto the GPU. It runs between two steps, as it would at their first launch."""
         while self.unplaced:
-            variant, kernel = self.unplaced.popleft()
+            name, variant, kernel = self.unplaced.popleft()
             try:
                 triton_hooks.load_module(kernel)
             except Exception:
                 # An autotuner compiles configurations that do not fit the GPU. A launch meets that anew.
                 variant.in_memory.pop(variant.key, None)
+                self._loaded.discard(name)
 
     def _work(self) -> None:
         while True:
@@ -116,7 +124,6 @@ class Records:
             return
         triton_hooks.use_device(self._device)
         names, decoded = self._store.names(), []
-        self._stored += len(names)
         for name in names:
             with contextlib.suppress(Exception):
                 record = self._store.record(name)
@@ -127,20 +134,22 @@ class Records:
             with contextlib.suppress(Exception):
                 # Without the check, a record of other source code would serve the wrong kernel.
                 if time.monotonic() < deadline and (kernel := variant.compile()).hash == expected:
-                    self.unplaced.append((variant, variant.in_memory.setdefault(variant.key, kernel)))
                     self._loaded.add(name)
+                    self.unplaced.append((name, variant, variant.in_memory.setdefault(variant.key, kernel)))
 
         # Side by side, since a kernel that is not in the disk cache has to be built.
         _on_threads(load_one, decoded)
-        self.dropped = len(names) - len(self._loaded)
-        self._covered = [
-            name.removeprefix(self._prefix)
-            for name in self._store.note_names()
-            if name.startswith(self._prefix) and self._has_all(self._store.note(name))
-        ]
+        self._found = len(names)
+        notes = {name: self._store.note(name) for name in self._store.note_names()}
+        self._needs = {
+            name.removeprefix(self._prefix): set(map(str, needed))
+            for name, needed in notes.items()
+            if name.startswith(self._prefix) and isinstance(needed, list)
+        }
 
-    def _has_all(self, needed: Any) -> bool:
-        return isinstance(needed, list) and bool(needed) and self._loaded.issuperset(map(str, needed))
+    @property
+    def dropped(self) -> int:
+        return max(0, self._found - self.loaded)
 
     @property
     def loaded(self) -> int:
@@ -149,7 +158,7 @@ class Records:
     def report(self) -> dict[str, Any]:
         return {
             "loading": bool(self._thread and self._jobs.unfinished_tasks),
-            "covered": self._covered,
+            "covered": [name for name, needed in self._needs.items() if needed <= self._loaded],
             "first_start_seconds": self._first_start,
             "problem": self._problem,
         }

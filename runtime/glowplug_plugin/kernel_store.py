@@ -48,8 +48,8 @@ class Store:
         self._kernels, self._notes = self.folder / "kernels", self.folder / digest(configuration)
 
     def names(self) -> list[str]:
-        """The records, oldest first."""
-        found = sorted(self._kernels.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+        """The records, newest first."""
+        found = sorted(self._kernels.glob("*.json"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
         return [path.stem for path in found[:MAX_RECORDS]]
 
     def record(self, name: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ import copy
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -52,11 +52,6 @@ def version() -> str:
     return str(sys.modules["triton"].__version__)
 
 
-def target() -> dict[str, Any]:
-    """The GPU's architecture, as Triton's compiler knows it."""
-    return dict(vars(sys.modules["triton"].runtime.driver.active.get_current_target()))
-
-
 def use_device(index: int) -> None:
     """Gives this thread the worker's GPU. A new thread starts with the first one."""
     sys.modules["triton"].runtime.driver.active.set_current_device(index)
@@ -89,39 +84,57 @@ def also_look_in(folders: Collection[str]) -> None:
     the flags, and on whether they compile the model or load it.
     """
     manager = importlib.import_module("triton.runtime.cache").FileCacheManager
-    original = manager.get_group
+    get_group, get_file = manager.get_group, manager.get_file
 
-    def copied(cache: Any, name: str) -> Any:
-        other = copy.copy(cache)
+    def elsewhere(cache: Any) -> Iterator[Any]:
         for folder in folders:
+            other = copy.copy(cache)
             other.cache_dir = str(Path(folder, cache.key))
-            if files := original(other, name):
-                paths = {each: cache.put(Path(path).read_bytes(), each) for each, path in files.items()}
-                cache.put_group(name, paths)
-                return paths
-        return None
+            yield other
 
-    def get_group(cache: Any, filename: str) -> Any:
-        with contextlib.suppress(Exception):
-            return original(cache, filename) or copied(cache, filename)
-        return original(cache, filename)
+    def copy_kernel(cache: Any, name: str) -> None:
+        if files := next(filter(None, (get_group(other, name) for other in elsewhere(cache))), None):
+            cache.put_group(
+                name, {each: cache.put(Path(at).read_bytes(), each) for each, at in files.items()}
+            )
 
-    manager.get_group = get_group
+    def copy_file(cache: Any, name: str) -> None:
+        """An autotuner's result, without which it would time all its kernels again."""
+        if path := next(filter(None, (get_file(other, name) for other in elsewhere(cache))), None):
+            cache.put(Path(path).read_bytes(), name)
+
+    def or_copied(get: Any, copy_in: Callable[[Any, str], None]) -> Any:
+        def getter(cache: Any, filename: str) -> Any:
+            if found := get(cache, filename):
+                return found
+            with contextlib.suppress(Exception):
+                copy_in(cache, filename)
+            return get(cache, filename)
+
+        return getter
+
+    manager.get_group, manager.get_file = or_copied(get_group, copy_kernel), or_copied(get_file, copy_file)
 
 
 def describe(variant: Variant, kernel: Any) -> dict[str, str] | None:
-    """Returns what another process needs to compile the same kernel, or None if JSON cannot hold that."""
+    """Returns what another process needs to compile the same kernel, or None if a record cannot hold that."""
     function, serialize = variant.function, sys.modules[_JIT].serialize_specialization_data
     known = {**variant._asdict(), "name": function._fn_name, "target": variant.target}
     try:
-        # Later versions take the target too. vLLM wraps the function, to return None where it would raise.
-        text = serialize(*(known[name] for name in inspect.signature(serialize).parameters))
-    except (TypeError, ValueError):
+        record = {
+            "module": function.__module__,
+            "name": function.__qualname__,
+            # A kernel that is still being compiled on another thread has no hash of its own.
+            "hash": vars(kernel)["hash"],
+            # Later versions take the target too.
+            "variant": serialize(*(known[name] for name in inspect.signature(serialize).parameters)),
+        }
+        decoded = variant_of(record)
+    except Exception:
         return None
-    # A kernel that is still being compiled on another thread has no hash of its own.
-    if not (text and (digest := vars(kernel).get("hash"))):
-        return None
-    return {"module": function.__module__, "name": function.__qualname__, "hash": digest, "variant": text}
+    # The hash does not tell the constant "fp16" from the dtype that it is decoded as, although the code may.
+    is_same = decoded.function is function and repr(decoded.constants) == repr(variant.constants)
+    return record if is_same else None
 
 
 def variant_of(record: dict[str, str]) -> Variant:
@@ -143,10 +156,13 @@ def load_module(kernel: Any) -> None:
     kernel._init_handles()
 
 
-def collect_launches(gpu: dict[str, Any]) -> dict[Any, Variant]:
-    """Turns every launch in this process into an entry of the returned dict, for a process with no GPU."""
+def collect_launches(capability: int) -> dict[Any, Variant]:
+    """Turns every launch in this process into an entry of the returned dict, so that it needs no GPU.
+
+    `capability` is that of the NVIDIA GPU to compile for, such as 90.
+    """
     triton, variants = importlib.import_module("triton"), {}
-    gpu_target = importlib.import_module("triton.backends.compiler").GPUTarget(**gpu)
+    gpu_target = importlib.import_module("triton.backends.compiler").GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,

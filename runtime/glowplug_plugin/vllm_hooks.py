@@ -25,6 +25,7 @@ PAUSING = ("sleep", "wake_up", "pause_scheduler", "resume_scheduler")
 # The worker's methods that take GPU memory as it starts.
 STARTING = ("load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model")
 _SAMPLER_SETTINGS = ("logprobs_mode", "logits_processors", "generation_config", "override_generation_config")
+_NO_HIT = ("miss", "bypass")
 _REQUEST_LIMITS = ("VLLM_MAX_COMPLETION_PROMPTS", "VLLM_MAX_N_SEQUENCES")
 
 
@@ -324,8 +325,8 @@ def cache_root() -> Path:
 
 def cache_keys(worker: Any) -> tuple[Any, Any]:
     """Returns what tells one model's kernels from another's, and what decides which a request launches."""
+    import torch
     import vllm
-    from vllm.platforms import current_platform
 
     try:
         from vllm.compilation.caching import aot_compile_hash_factors as compile_key
@@ -333,39 +334,48 @@ def cache_keys(worker: Any) -> tuple[Any, Any]:
         compile_key = str  # Up to 0.11.
 
     config, model = worker.vllm_config, worker.vllm_config.model_config
+    gpu = torch.cuda.get_device_properties(device_of(worker)) if device_of(worker).type == "cuda" else None
     # torch.compile's key leaves out the sampler's settings.
     configuration = [
         compile_key(config),
         {name: getattr(model, name, None) for name in _SAMPLER_SETTINGS},
-        device_of(worker).type == "cuda" and current_platform.get_device_name(device_of(worker).index),
+        gpu and [gpu.name, gpu.multi_processor_count],
     ]
     shape = [model.architectures, model.get_hidden_size(), model.get_vocab_size(), model.dtype]
-    return [vllm.__version__, shape, model.quantization, config.parallel_config.world_size], configuration
+    layout = [model.quantization, config.parallel_config.world_size, gpu and [gpu.major, gpu.minor]]
+    return [vllm.__version__, shape, layout], configuration
 
 
 def sampler_facts(worker: Any) -> dict[str, Any] | None:
-    """What `vllm_rehearsal` needs. None unless this is the pod's first worker, with the sampler it knows."""
+    """What `vllm_rehearsal` needs. None unless the worker has the sampler that it knows, on an NVIDIA GPU."""
     import torch
 
-    config = worker.vllm_config
-    is_first = worker.local_rank == 0 and not config.parallel_config.data_parallel_rank_local
+    model = worker.vllm_config.model_config
     is_known = type(worker.model_runner).__module__.startswith("vllm.v1.worker.gpu.")
-    if not (is_first and is_known and config.model_config.runner_type == "generate"):
+    if not (is_known and model.runner_type == "generate" and torch.version.cuda):
         return None
-    return limits(config) | {
-        "dtype": str(config.model_config.dtype).removeprefix("torch."),
-        "processors": torch.cuda.get_device_properties(device_of(worker)).multi_processor_count,
+    gpu = torch.cuda.get_device_properties(device_of(worker))
+    return limits(worker.vllm_config) | {
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "capability": 10 * gpu.major + gpu.minor,
+        "processors": gpu.multi_processor_count,
     }
 
 
 def _model_compile() -> str:
-    """A model with no cache of vLLM's own is traced at each start, and Inductor's cache does the rest."""
+    """A model with no cache of vLLM's own is traced at each start, and torch's cache does the rest."""
     from torch._dynamo.utils import counters
     from vllm.compilation.counter import compilation_counter
 
-    if counters["inductor"]["fxgraph_cache_miss"] or counters["inductor"]["fxgraph_cache_bypass"]:
+    graphs = counters["aot_autograd"] + counters["inductor"]
+    if any(graphs[f"{cache}_cache_{result}"] for cache in ("autograd", "fxgraph") for result in _NO_HIT):
         return "Built"
-    uses = ("num_inductor_compiles", "num_aot_artifacts_loaded", "num_compiled_artifacts_loaded")
+    uses = (
+        "num_inductor_compiles",
+        "num_aot_compiles",
+        "num_aot_artifacts_loaded",
+        "num_compiled_artifacts_loaded",
+    )
     return "Loaded" if any(getattr(compilation_counter, name, 0) for name in uses) else ""
 
 

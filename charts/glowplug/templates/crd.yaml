@@ -170,9 +170,9 @@ spec:
                     type: array
                     items:
                       enum:
-                      - recorded-kernels
                       - completions
                       - chat
+                      - recorded-kernels
                       - streaming
                       - logprobs
                       - json-schema

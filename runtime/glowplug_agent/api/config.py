@@ -31,9 +31,9 @@ def _in_crd(rule: str, message: str) -> ConfigDict:
 class Step(StrEnum):
     """The built-in steps that `skip` can name, in the order in which they run."""
 
-    RECORDED_KERNELS = "recorded-kernels"
     COMPLETIONS = "completions"
     CHAT = "chat"
+    RECORDED_KERNELS = "recorded-kernels"
     STREAMING = "streaming"
     LOGPROBS = "logprobs"
     JSON_SCHEMA = "json-schema"

@@ -10,7 +10,9 @@ import hashlib
 from dataclasses import replace
 
 from glowplug_agent.api.config import AgentConfig, Step, Warmup
+from glowplug_agent.api.status import StepReport
 from glowplug_agent.engine import startup
+from glowplug_agent.engine.http import Request
 from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.warmup.actions import PlannedStep
 from glowplug_agent.warmup.progress import Progress
@@ -35,10 +37,14 @@ class Records:
     def __init__(self, processes: EngineProcesses, progress: Progress, config: Warmup, ranks: int) -> None:
         self._processes, self._progress, self._config, self._ranks = processes, progress, config, ranks
 
-    async def load(self) -> None:
-        """The step `recorded-kernels`."""
+    async def load(self, sender: Sender, probe: Request | None) -> None:
+        """The step `recorded-kernels`. `probe` makes the workers step, which puts the kernels on the GPU."""
         seconds = self._config.timeout_seconds * LOAD_SHARE
         await self._have_workers("load", seconds, seconds + DISK_SECONDS)
+        if probe and any(worker.kernels and worker.kernels.recorded for worker in self._processes.workers):
+            # Not counted: it is no part of the work that makes a pod warm.
+            await sender.run(PlannedStep(Step.RECORDED_KERNELS, [probe]), StepReport(name=""))
+            await self._processes.refresh()
         counts = [worker.kernels for worker in self._processes.workers if worker.kernels]
         loaded = min((each.recorded for each in counts), default=0)
         dropped = max((each.dropped for each in counts), default=0)

@@ -106,13 +106,17 @@ class WarmupRun:
         spare_seconds = self._config.timeout_seconds * OUTSIDE_TRAFFIC_SHARE
         sender = Sender(client, self._processes, self.engine, spare_seconds)
         names = [] if self._after_flush else list(self._planned())
-        first = [Step.RECORDED_KERNELS] if names else []
-        progress.report.steps += (StepReport(name=name) for name in (*first, *names, Step.ARENA, Step.VERIFY))
+        if names:
+            # It ends with a request, so it comes once the accepted forms are known.
+            names.insert(names.index(Step.CHAT) + 1, Step.RECORDED_KERNELS)
+        progress.report.steps += (StepReport(name=name) for name in (*names, Step.ARENA, Step.VERIFY))
 
         self._prove = partial(self._prove_with, sender)
-        if first:
-            await self._measured_step(Step.RECORDED_KERNELS, self._records.load)
         for name in names:
+            if name == Step.RECORDED_KERNELS:
+                probe = smallest(self.engine, self.engine.model)
+                await self._measured_step(Step.RECORDED_KERNELS, partial(self._records.load, sender, probe))
+                continue
             adapters = self.engine.adapters
             await self._step(name, partial(self._send, client, sender, name))
             if self.engine.adapters != adapters:

@@ -116,6 +116,12 @@ def test_kernel_that_does_not_fit_the_gpu_is_left_to_its_launch(start):
     later = start()
     later.records.place()
     assert (set(later.memory), later.placed) == ({"b"}, ["b"])
+    assert (later.records.dropped, later.settle()["covered"]) == (1, [])
+
+
+def test_rank_that_compiles_nothing_in_a_sweep_needs_no_sweep(start):
+    start().sweep()
+    assert start().settle()["covered"] == ["sweep"]
 
 
 def test_loading_stops_at_its_deadline(start):
@@ -123,11 +129,14 @@ def test_loading_stops_at_its_deadline(start):
     assert start(seconds=0).memory == {}
 
 
-def test_records_are_limited_in_number(start, monkeypatch, tmp_path):
+def test_records_that_load_are_limited_in_number(start, monkeypatch):
     monkeypatch.setattr(kernel_records, "MAX_RECORDS", 2)
-    start().sweep(*map(record, "abc"))
-    assert len(list(tmp_path.rglob("kernels/*"))) == 2
-    assert start().settle()["covered"] == []
+    start().sweep(record("x", "stale"), record("y", "stale"))
+    full = start()
+    full.sweep(*map(record, "abc"))
+    assert "the limit" in full.settle()["problem"]
+    later = start()
+    assert (set(later.memory), later.settle()["covered"]) == ({"a", "b"}, [])
 
 
 def test_only_the_first_starts_time_is_kept(start):

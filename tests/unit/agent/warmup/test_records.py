@@ -1,5 +1,7 @@
 """A sweep is cut short only if every worker has loaded all that it needs, and its spot checks agree."""
 
+import asyncio
+
 import pytest
 
 from glowplug_agent.api.config import AgentConfig, Warmup
@@ -88,7 +90,7 @@ async def test_sweep_that_outside_traffic_spoilt_is_not_noted(pod):
     assert swept(engine) == []
 
 
-async def test_no_request_is_sent_while_a_worker_loads(pod):
+async def test_warm_up_waits_while_a_worker_loads(pod):
     engine = new_engine(pod)
     engine.workers[1]["records"] = {"loading": True}
     for worker in engine.workers:
@@ -97,7 +99,8 @@ async def test_no_request_is_sent_while_a_worker_loads(pod):
     await engine.start()
     await pod.until(lambda: "load" in engine.commands)
     await pod.agent.members.refresh()
-    assert engine.requests == []
+    assert [path for path, _ in engine.requests][-1] == "/v1/chat/completions"
+    assert pod.agent.warmup.progress.step.name == "recorded-kernels"
     engine.workers[1]["records"] = {}
     engine.report()
     step = step_of(await pod.reaches("Warm"), "recorded-kernels")
@@ -105,12 +108,20 @@ async def test_no_request_is_sent_while_a_worker_loads(pod):
     assert "1 records were damaged" in step.detail
 
 
-async def test_records_that_killed_vllm_are_left_out_of_its_next_start(pod):
-    engine = new_engine(pod)
-    engine.workers[0]["records"] = {"loading": True}
+@pytest.mark.parametrize("on_the_gpu", [False, True])
+async def test_records_that_killed_vllm_are_left_out_of_its_next_start(pod, on_the_gpu):
+    engine, stuck = new_engine(pod), []
+    engine.workers[0] |= {"records": {"loading": not on_the_gpu}, "kernels": {"recorded": 1}}
+
+    async def hang(*_):
+        if "load" in engine.commands:
+            stuck.append(True)
+            await asyncio.Event().wait()
+
+    engine.on_request = hang
     await pod.start_agent()
     await engine.start()
-    await pod.until(lambda: "load" in engine.commands)
+    await pod.until(lambda: stuck if on_the_gpu else "load" in engine.commands)
     await engine.stop()
     await pod.reaches("Failed")
     await new_engine(pod).start()
