@@ -31,6 +31,8 @@ MAX_BYTES = 2 << 30
 MAX_FILES = 100_000
 # What is left free on a disk, for vLLM's own files.
 SPARE_BYTES = 64 << 20
+# By default the kubelet evicts pods once less than these shares of its disks are free.
+EVICTION_SHARES = (0.10, 0.15)
 
 _Self = TypeVar("_Self", bound="Document")
 
@@ -122,7 +124,8 @@ class Unpacked(Document):
 
     FILE = "unpacked.json"
     start: str = ""
-    files: list[str] = field(default_factory=list)
+    # Each path, with the time of modification that it is given, in nanoseconds.
+    files: dict[str, int] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
 
 
@@ -200,10 +203,15 @@ def publish(file: IO[bytes], path: Path) -> None:
 
 def need_space(folder: Path, size: int) -> None:
     """Raises unless `size` bytes fit on the disk of an existing folder."""
-    if (free := shutil.disk_usage(folder).free) < size + SPARE_BYTES:
-        raise CacheError(
-            "NoSpace", f"{folder} has {mib(free)} free, and {mib(size + SPARE_BYTES)} are needed"
-        )
+    disk, needed = shutil.disk_usage(folder), size + SPARE_BYTES
+    if disk.free < needed:
+        raise CacheError("NoSpace", f"{folder} has {mib(disk.free)} free, and {mib(needed)} are needed")
+    # A disk that is past such a line already must have other thresholds.
+    for share in EVICTION_SHARES:
+        if disk.free - needed < share * disk.total <= disk.free:
+            raise CacheError(
+                "NoSpace", f"{folder} would have under {share:.0%} free, and pods may be evicted"
+            )
 
 
 def try_lock(descriptor: int, mode: int) -> bool:

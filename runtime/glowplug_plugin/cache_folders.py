@@ -63,7 +63,9 @@ _OTHER_VARIABLES = (
 )
 _SCRATCH = ("tmp*", "*.tmp", "*.temp", "lock", "locks", "*.lock", "*.log")
 _WEIGHTS = ("models--*", "*.safetensors", "*.gguf", "*.pt", "*.pth", "*.ckpt", "*model*.bin", "*.tensors")
-_LEFT_OUT = re.compile("|".join(map(fnmatch.translate, _SCRATCH + _WEIGHTS)))
+# vLLM writes its variables here for debugging. In 0.22 the API key is among them.
+_SECRETS = ("cache_key_factors.json",)
+_LEFT_OUT = re.compile("|".join(map(fnmatch.translate, _SCRATCH + _WEIGHTS + _SECRETS)))
 
 # torch.compile's cache has a folder for each configuration, at its top and again in this folder.
 _AOT = "torch_aot_compile"

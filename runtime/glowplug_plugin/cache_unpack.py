@@ -14,11 +14,18 @@ from glowplug_plugin.cache_files import CacheError, Start, Unpacked
 # These cost only the folder that has them. Any other error costs the archive.
 _UNWRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
 _BLOCK_BYTES = 4096
+# Some file systems keep whole seconds.
+_COARSEST_CLOCK_NS = 10**9
 
 
 def undo(unpacked: Unpacked) -> None:
-    for file in map(Path, unpacked.files):
-        cache_files.remove(file, _draft_of(file, unpacked.start))
+    """Removes the files, but none that has been written since, as by another pod on the same volume."""
+    for name, mtime_ns in unpacked.files.items():
+        file = Path(name)
+        cache_files.remove(_draft_of(file, unpacked.start))
+        with contextlib.suppress(OSError):
+            if abs(file.stat().st_mtime_ns - mtime_ns) < _COARSEST_CLOCK_NS:
+                file.unlink()
     for folder in sorted(unpacked.folders, reverse=True):
         with contextlib.suppress(OSError):
             Path(folder).rmdir()
@@ -51,7 +58,7 @@ class Unpacker:
                 reason = "NoSpace" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Refused"
                 raise CacheError(reason, f"unpacking failed ({error.strerror})") from None
             raise
-        if plan and not added.files:
+        if plan and all(str(root) in self._start.unwritable for root in plan):
             raise CacheError("NoSpace", f"{', '.join(map(str, plan))} cannot be written")
         self._start.files += len(added.files)
 
@@ -89,20 +96,19 @@ class Unpacker:
             folder for parent in {file.parent for file in files} for folder in (parent, *parent.parents)
         }
         folders = [str(each) for each in parents if each.is_relative_to(root) and not os.path.lexists(each)]
-        self._journal.files += map(str, files)
+        self._journal.files |= {str(file): member.mtime_ns for file, member in files.items()}
         self._journal.folders += folders
         self._journal.save(self._shared)
         added.folders += folders
-        before = len(added.files)
         try:
             for target, member in files.items():
                 if self._write(target, member, source):
-                    added.files.append(str(target))
+                    added.files[str(target)] = member.mtime_ns
         except OSError as error:
             if error.errno not in _UNWRITABLE:
                 raise
-            undo(Unpacked(added.start, added.files[before:], folders))
-            del added.files[before:]
+            written = {name: added.files.pop(name) for name in map(str, files) if name in added.files}
+            undo(Unpacked(added.start, written, folders))
             self._start.unwritable = sorted({*self._start.unwritable, str(root)})
 
     def _write(self, target: Path, member: Member, source: IO[bytes]) -> bool:

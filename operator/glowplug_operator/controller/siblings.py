@@ -1,6 +1,7 @@
 """Writes the annotation that `policy/siblings.py` decides, on the pods of one resource or workload."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,8 @@ REWRITE_SECONDS = 1
 # Hundreds of pods may wait for a node, and none reads the annotation before it has one.
 UNPLACED_REWRITE_SECONDS = 10
 MAX_RETRY_SECONDS = 60
+# How long the writes may delay the status and repairs. The next reconcile goes on with the rest.
+PATIENCE_SECONDS = 5
 # Fewer than the client allows, so that a large scale-up leaves room for other resources' requests.
 MAX_IN_FLIGHT = 8
 
@@ -59,25 +62,29 @@ class SiblingAnnotations:
         self.is_awaited = any(not siblings.is_settled(pod, reports.get(pod.uid)) for pod in starting)
         changes = siblings.decide(pods, reports, lambda pod: self._writes[pod.uid].key, share=share)
         due = [pod for pod in pods if pod.uid in changes and self._writes[pod.uid].is_due(pod, now)]
-        await asyncio.gather(*(self._write(pod, changes[pod.uid], now) for pod in due))
-        return {pod.uid for pod in due if not self._writes[pod.uid].failures}
+        written: set[str] = set()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await asyncio.gather(*(self._write(pod, changes[pod.uid], now, written) for pod in due))
+        return written
 
-    async def _write(self, pod: Pod, text: str, now: datetime) -> None:
+    async def _write(self, pod: Pod, text: str, now: datetime, written: set[str]) -> None:
         writes = self._writes[pod.uid]
-        writes.last_at = now
         # No resourceVersion: the scheduler and the kubelet write to a new pod at this very moment.
         change = {"metadata": {"uid": pod.uid, "annotations": {names.SIBLINGS_ANNOTATION: text}}}
         try:
             async with self._slots:
+                # It counts as a failure unless it is answered in time.
+                writes.last_at, writes.failures = now, writes.failures + 1
                 await self._cluster.patch(self._kind, self._namespace, pod.name, change)
         except ClusterError as error:
-            if not writes.failures and error.code != 404:
+            if writes.failures == 1 and error.code != 404:
                 # Only the code, since an admission webhook's message may quote the keys.
                 log.warning(
                     "%s/%s: cannot write the annotation %s (%s), so the pod may start without caches",
                     *(self._namespace, pod.name, names.SIBLINGS_ANNOTATION),
                     f"HTTP {error.code}" if error.code else "no answer",
                 )
-            writes.failures += 1
         else:
             writes.failures = 0
+            written.add(pod.uid)

@@ -19,7 +19,9 @@ from glowplug_plugin.cache_files import CacheError, Failure, Fetched, Start
 TICK_SECONDS = 0.1
 # How long vLLM waits for the annotation, and then for a donor's next bytes.
 PATIENCE_SECONDS = 5.0
-# A donor that failed is asked again, since a network policy may admit a new pod only after a moment.
+# A donor that failed is asked again: a network policy may admit a new pod only after a moment, and the
+# pull of vLLM's image may fill the network for a while.
+_PASSING = ("DonorFailed", "TooSlow")
 BUSY_SECONDS, RETRY_SECONDS = 0.5, 3.0
 
 LATE = Failure(reason="TooSlow", detail="its archive had not come when vLLM went on")
@@ -31,6 +33,7 @@ class _Attempt:
 
     due: float = 0
     promising: bool = True
+    was_slow: bool = False
 
 
 class Fetcher:
@@ -107,6 +110,10 @@ class Fetcher:
         if not fetched.archives:
             return [(donor, donor.offer.base) for donor in donors]
         have = {gift["digest"] for gift in fetched.archives}
+        for donor in donors:
+            # Another donor may have given the same archive.
+            if donor.offer.learned and donor.offer.learned.digest in have:
+                fetched.learned_failures.pop(donor.pod, None)
         return [
             (d, d.offer.learned) for d in donors if d.offer.learned and d.offer.learned.digest not in have
         ]
@@ -116,7 +123,7 @@ class Fetcher:
         began = time.monotonic()
 
         def on_data() -> None:
-            attempt.promising, self._heard_at = True, time.monotonic()
+            attempt.promising, self._heard_at = not attempt.was_slow, time.monotonic()
 
         try:
             if (
@@ -130,7 +137,8 @@ class Fetcher:
             failures[donor.pod] = {"reason": error.reason, "detail": str(error)}
             attempt.promising = isinstance(error, BusyError)
             pause = BUSY_SECONDS if attempt.promising else RETRY_SECONDS
-            attempt.due = time.monotonic() + pause if error.reason == "DonorFailed" else math.inf
+            attempt.due = time.monotonic() + pause if error.reason in _PASSING else math.inf
+            attempt.was_slow |= error.reason == "TooSlow"
         else:
             failures.pop(donor.pod, None)
             fetched.archives.append(

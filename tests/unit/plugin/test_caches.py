@@ -104,6 +104,7 @@ def test_only_compile_caches_are_packed(box):
         ".cache/vllm/startup_plan/plan.json",
         ".cache/vllm/gpu_p2p_access_cache_for_0.json",
         ".cache/vllm/modelinfos/m.json",
+        ".cache/vllm/torch_compile_cache/a/rank_0_0/backbone/cache_key_factors.json",
         ".cache/flashinfer/ops/.ninja_log",
         ".humming/cache/k",
         "scratch/torchinductor_me/ab/c.py",
@@ -269,9 +270,29 @@ def test_refused_learned_archive_costs_nothing_else(box):
 
 
 def test_space_is_checked_before_anything_is_written(box, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=6000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=6000, total=10**6))
     assert reasons(box.start(tar_of("triton/a", "humming/b"))) == ["NoSpace"]
     assert files_in(box.home) == set()
+
+
+@pytest.mark.parametrize(("free", "expected"), [(151, []), (150, ["NoSpace"]), (100, ["NoSpace"]), (90, [])])
+def test_unpacking_never_takes_a_disk_past_an_eviction_threshold(box, monkeypatch, free, expected):
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(free=free * 2**30, total=1000 * 2**30)
+    )
+    assert reasons(box.start(tar_of("triton/a"))) == expected
+
+
+def test_file_that_another_pod_has_written_since_is_not_dropped(box):
+    box.start(tar_of("triton/a", "triton/b"))
+    put(box.triton / "b", b"another pod's")
+    assert box.start().dropped
+    assert files_in(box.triton) == {"b"}
+
+
+def test_files_that_another_pod_unpacks_first_are_no_failure(box, monkeypatch):
+    monkeypatch.setattr(os, "utime", lambda *_, **__: put(box.triton / "a"))
+    assert reasons(box.start(tar_of("triton/a"))) == []
 
 
 def fail_at(monkeypatch, content, error):

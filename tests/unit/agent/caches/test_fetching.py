@@ -120,6 +120,24 @@ async def test_archive_that_the_plugin_refuses_is_reported(sharing):
     assert (caches.source, caches.reason) == ("None", "Refused")
 
 
+async def test_learned_archive_that_another_donor_gives_is_not_missing(sharing):
+    same = tar_of("triton/late")
+    donors = [await sharing.donor(learned=same, dead=True), await sharing.donor(learned=same)]
+    assert "missing" not in (await sharing.take_from(*donors)).message
+
+
+async def test_donor_that_stalled_once_is_asked_again(sharing, monkeypatch):
+    async def stalls_at_first(request, data):
+        return await stalls(request, data) if len(sharing.asked) < 2 else None
+
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(fetcher, "RETRY_SECONDS", 0.05)
+    sharing.annotate(await sharing.donor(answer=stalls_at_first))
+    await sharing.pod.start_agent()
+    await sharing.pod.until(lambda: Fetched.load(sharing.folder).archives)
+    assert (await sharing.restore()).source == "Sibling"
+
+
 async def test_busy_donor_is_asked_again(sharing):
     async def busy_at_first(*_):
         return web.Response(status=503) if len(sharing.asked) < 3 else None

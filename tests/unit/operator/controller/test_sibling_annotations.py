@@ -1,11 +1,13 @@
 """When the reconcilers write the siblings annotation, and when they do not."""
 
+import asyncio
 import json
 
 import pytest
 
 from glowplug_agent.api.status import Caches, Phase
 from glowplug_operator.api import names
+from glowplug_operator.controller import siblings
 from glowplug_operator.kube.cluster import ClusterError
 from tests.unit.operator.controller.test_injected_pods import Workload
 from tests.unit.operator.fleet import offering, report
@@ -137,6 +139,20 @@ async def test_refused_annotation_holds_up_nothing_is_tried_less_and_less_and_lo
     world.patch = allow
     await world.run(60)
     assert {told(world.alive[0])["key"]} == set(keys)
+
+
+async def test_annotation_that_gets_no_answer_does_not_hold_up_the_status(monkeypatch):
+    monkeypatch.setattr(siblings, "PATIENCE_SECONDS", 0.01)
+    world, tries = World(replicas=2), []
+
+    async def never(kind, namespace, name, change):
+        tries.append(name)
+        await asyncio.Event().wait()
+
+    world.patch = never
+    await world.run(300)
+    assert world.reason() == "Warm"
+    assert 1 < tries.count("m-1") < 15
 
 
 async def test_order_for_a_pod_that_was_just_annotated_meets_no_conflict():
