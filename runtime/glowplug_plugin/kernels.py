@@ -16,6 +16,8 @@ class Kernels:
     def __init__(self, worker: Any, compiles: Compiles, notify: Callable[[], None]) -> None:
         self._compiles, self._builder = compiles, Builder()
         self._in_sweep = self._has_begun = False
+        # Whether loaded kernels go onto the GPU before the next step.
+        self.may_place = False
         device = vllm_hooks.device_of(worker)
         self._has_triton = has_triton = device.type == "cuda" and triton_hooks.can_record()
         # Now, since vLLM changes its config and moves Triton's cache as it starts.
@@ -34,6 +36,8 @@ class Kernels:
                 self._begin(command["sweeps"])
             case "load":
                 self.records.load(command["seconds"])
+            case "place":
+                self.may_place = True
             case "watch" | "unwatch":
                 self._in_sweep = command["do"] == "watch"
             case "swept":

@@ -183,7 +183,8 @@ class TestDefaultFlags:
         status = engine.wait_phase("Warm")
         assert_loaded_from_records(status, compiled)
         assert (status["caches"]["source"], status["caches"]["savedSeconds"] is None) == ("Disk", False)
-        assert fuzzed(engine) == NOTHING
+        assert fuzzed(engine, [0]) == NOTHING
+        assert ramped(engine, "heavy") == NOTHING
 
 
 def assert_loaded_from_records(status, count):
@@ -192,6 +193,7 @@ def assert_loaded_from_records(status, count):
     kernels = {name: worker["kernels"][name] for name in ("built", "builtAhead", "recorded", "dropped")}
     assert kernels == {"built": 0, "builtAhead": 0, "recorded": count, "dropped": 0}
     assert steps["logprob-token-ids"]["requests"] == 3
+    assert "only spot checks" in steps["sampler-kernels"]["detail"]
     assert {steps[name]["outcome"] for name in ("json-schema", "full-batch", "arena", "verify")} == {"Passed"}
 
 

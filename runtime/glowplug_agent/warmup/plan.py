@@ -215,7 +215,8 @@ def _scoring(engine: Engine) -> PlannedStep:
 def _sampler_kernels(engine: Engine) -> PlannedStep:
     _need_a_route(engine)
     batches = sampler.kernel_batches(engine, _largest_batch(engine))
-    return PlannedStep(Step.SAMPLER_KERNELS, batches, sweep=True)
+    few = sampler.kernel_batches(engine, _largest_batch(engine), every_size=False)
+    return PlannedStep(Step.SAMPLER_KERNELS, batches, sweep=True, spot_checks=few)
 
 
 def _logprob_token_ids(engine: Engine) -> PlannedStep:

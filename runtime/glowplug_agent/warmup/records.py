@@ -37,10 +37,16 @@ class Records:
     def __init__(self, processes: EngineProcesses, progress: Progress, config: Warmup, ranks: int) -> None:
         self._processes, self._progress, self._config, self._ranks = processes, progress, config, ranks
 
+    def start_loading(self) -> None:
+        """Has the workers read their records while the first steps keep only the API server busy."""
+        if Step.RECORDED_KERNELS not in self._config.skip:
+            self._processes.tell("load", seconds=self._config.timeout_seconds * LOAD_SHARE)
+
     async def load(self, sender: Sender, probe: Request | None) -> None:
         """The step `recorded-kernels`. `probe` makes the workers step, which puts the kernels on the GPU."""
         seconds = self._config.timeout_seconds * LOAD_SHARE
         await self._have_workers("load", seconds, seconds + DISK_SECONDS)
+        await self._processes.command("place")
         if probe and any(worker.kernels and worker.kernels.recorded for worker in self._processes.workers):
             # Not counted: it is no part of the work that makes a pod warm.
             await sender.run(PlannedStep(Step.RECORDED_KERNELS, [probe]), StepReport(name=""))

@@ -57,6 +57,8 @@ class WarmupRun:
         self._serves_anyway = config.on_failure == "Serve"
         # No pod needs the records, so any pod goes without them if they killed vLLM.
         self._fatal = fatal if self._serves_anyway else {*fatal} & {Step.RECORDED_KERNELS}
+        # After a death the records are read only in their own step, so that a second one names the cause.
+        self._loads_early = not (fatal or after_flush)
         self._failures: list[str] = []
         self._prove: Callable[[], Proof] | None = None
         self._plan: dict[str, PlannedStep] = {}
@@ -99,6 +101,8 @@ class WarmupRun:
     async def _stages(self, client: Client) -> None:
         progress, skip = self.progress, self._config.skip
         self._own = own = self._own_requests()
+        if self._loads_early:
+            self._records.start_loading()
         async with progress.running(ENGINE_STEP):
             self.engine = await self._inspect_engine(client)
             for route in negotiation.STEPS if self._after_flush else ():

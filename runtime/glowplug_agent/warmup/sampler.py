@@ -60,8 +60,11 @@ def logprob_counts(engine: Engine) -> list[int]:
     return _one_of_each(range(most_logprobs(engine, WIDEST_LOGPROBS) + 1), _width_variant)
 
 
-def kernel_batches(engine: Engine, largest: int) -> list[Action]:
-    """Covers each sampling option alone, and top-p and top-k in batches of up to `largest`."""
+def kernel_batches(engine: Engine, largest: int, *, every_size: bool = True) -> list[Action]:
+    """Covers each sampling option alone, and top-p and top-k in batches of up to `largest`.
+
+    The sizes in between differ only in their Triton kernels. The smallest and the largest make the buffers.
+    """
     token = requests.tokens(1, engine.limits.vocab_size)[0]
     top_k = top_k_option(engine)
     two = {"n": min(2, largest, engine.sequences_per_request)}
@@ -76,7 +79,7 @@ def kernel_batches(engine: Engine, largest: int) -> list[Action]:
     actions: list[Action] = [short(engine, max_tokens=1, **options) for options in alone]
 
     top_p = short(engine, **SEEDED, **TOP_P)
-    sizes = (2,) if engine.cpu else (*SPLIT_SIZES, ABOVE_SPLIT)
+    sizes = (2,) if engine.cpu else (*(SPLIT_SIZES if every_size else SPLIT_SIZES[:1]), ABOVE_SPLIT)
     for size in sorted({min(size, largest) for size in sizes} - {1}):
         actions += [Batch(size, top_p), Batch(size, top_p, held(engine, **SEEDED, **top_k))]
     if largest > 1:

@@ -16,7 +16,7 @@ from glowplug_agent.warmup.engine import Engine
 
 # vLLM limits the prompts of one request, and parses them on its event loop.
 PROMPTS_PER_REQUEST = 256
-FILL_TRIES = 3
+FILL_TRIES = 4
 # The kernel picks the API server, so reaching each one is a matter of trying.
 TRIES_PER_SERVER = 16
 # The tokens added to a batch's answers on each repeat. Longer answers are likelier to reach a gap in the
@@ -200,7 +200,8 @@ class Sender:
         longest = self._engine.max_model_len - 2
         # Pipeline stages share the running sequences between them.
         target = batch.size // self._engine.limits.pipeline_stages
-        length = min(longest, self._lengths.get(batch.size, 4 + batch.size // 32))
+        # Short answers fill the batch if steps are slow, and if they are fast a second try is cheap.
+        length = min(longest, self._lengths.get(batch.size, 4 + batch.size // 128))
         reached = 0
         for _ in range(FILL_TRIES):
             await self._processes.command("mark")

@@ -97,7 +97,7 @@ async def test_warm_up_waits_while_a_worker_loads(pod):
         worker["kernels"] = {"recorded": 7, "dropped": 1}
     await pod.start_agent()
     await engine.start()
-    await pod.until(lambda: "load" in engine.commands)
+    await pod.until(lambda: engine.commands.count("load") == 2)
     await pod.agent.members.refresh()
     assert [path for path, _ in engine.requests][-1] == "/v1/chat/completions"
     assert pod.agent.warmup.progress.step.name == "recorded-kernels"
@@ -114,14 +114,14 @@ async def test_records_that_killed_vllm_are_left_out_of_its_next_start(pod, on_t
     engine.workers[0] |= {"records": {"loading": not on_the_gpu}, "kernels": {"recorded": 1}}
 
     async def hang(*_):
-        if "load" in engine.commands:
+        if "place" in engine.commands:
             stuck.append(True)
             await asyncio.Event().wait()
 
     engine.on_request = hang
     await pod.start_agent()
     await engine.start()
-    await pod.until(lambda: stuck if on_the_gpu else "load" in engine.commands)
+    await pod.until(lambda: stuck if on_the_gpu else engine.commands.count("load") == 2)
     await engine.stop()
     await pod.reaches("Failed")
     await new_engine(pod).start()
