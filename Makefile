@@ -100,7 +100,7 @@ bench-startup: rig-gpu ## Time to Ready of stock, a first and a second pod: make
 bench-strategies: setup ## Five ways to warm vLLM, side by side
 	$(BIN)/python -m benchmarks.strategies --gpu $(GPU)
 
-bench-cost: setup ## What glowplug adds to a start, a step and a request
+bench-cost: setup ## What glowplug adds to a step and a request
 	$(BIN)/python -m benchmarks.cost --gpu $(GPU)
 
 bench-rewarm: setup ## The pause that a Rewarm puts in running streams

@@ -1,4 +1,4 @@
-"""What glowplug adds to a start with filled caches, to a step and to a request, and what its agent takes."""
+"""What glowplug adds to a step and to a request, and what its agent takes."""
 
 import itertools
 import logging
@@ -17,7 +17,7 @@ from benchmarks.common import OUT, Gpu, publish
 from glowplug_plugin import vllm_hooks
 from glowplug_plugin.reporters import Worker
 from tests.rigs import traffic
-from tests.rigs.engine import Engine, fetch, steps_of
+from tests.rigs.engine import Engine, fetch
 
 WINDOWS, WINDOW_SECONDS = 5, 8
 SCRAPE_SECONDS = 1
@@ -105,16 +105,8 @@ def under_load(engine: Engine, glowplug: bool, hook_seconds: float) -> dict[str,
 def measure(gpu: Gpu, folder: Path, glowplug: bool) -> dict[str, str]:
     step = statistics.median(step_microseconds(hooked=glowplug) for _ in range(3))
     with gpu.engine(folder, glowplug=glowplug, triton=OUT / "triton") as engine:
-        engine.wait_healthy()
-        start = time.monotonic() - engine.started
-        column = {"Engine's own start (s)": f"{start:.1f}"}
-        if glowplug:
-            status = engine.wait_phase("Warm")
-            warmup = time.monotonic() - engine.started - start
-            column["Warm-up after that (s)"] = f"{warmup:.1f} ({warmup / start:.0%})"
-            for name in ("sampler-kernels", "logprob-token-ids", "full-batch", "verify"):
-                column[f"of which `{name}` (s)"] = f"{steps_of(status)[name]['seconds']:.1f}"
-        column["An empty step (µs)"] = f"{step:.2f}"
+        engine.wait_ready()
+        column = {"An empty step (µs)": f"{step:.2f}"}
         return column | under_load(engine, glowplug, step / 1e6)
 
 

@@ -1,9 +1,10 @@
 """A worker's kernels: counts them, records them, and has a first start's built ahead."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from glowplug_plugin import triton_hooks, vllm_hooks
+from glowplug_plugin import triton_hooks, vllm_compiling, vllm_hooks
 from glowplug_plugin.compiles import Compiles
 from glowplug_plugin.kernel_builder import Builder
 from glowplug_plugin.kernel_records import FIRST_START, Records
@@ -21,11 +22,11 @@ class Kernels:
         device = vllm_hooks.device_of(worker)
         self._has_triton = has_triton = device.type == "cuda" and triton_hooks.can_record()
         # Now, since vLLM changes its config and moves Triton's cache as it starts.
-        model, configuration = vllm_hooks.cache_keys(worker)
+        model, configuration = vllm_compiling.cache_keys(worker)
         self._first_folder = triton_hooks.cache_folder() if has_triton else ""
-        self._sampler = vllm_hooks.sampler_facts(worker) if has_triton else None
+        self._sampler = vllm_compiling.sampler_facts(worker) if has_triton else None
         self._store = Store(
-            vllm_hooks.cache_root(), [model, has_triton and triton_hooks.version()], configuration
+            vllm_compiling.cache_root(), [model, has_triton and triton_hooks.version()], configuration
         )
         self.records = Records(self._store, worker.rank, device.index if has_triton else None, notify)
         compiles.on_compile = lambda record: self.records.add(record, in_sweep=self._in_sweep)
@@ -53,7 +54,16 @@ class Kernels:
         if sweeps and self._sampler and self._store.note(FIRST_START) is None:
             self._builder.start(sweeps, self._sampler, self._first_folder)
 
+    @functools.cached_property
+    def _model_compile(self) -> str:
+        """Read for the first report, just after capture, so that later compiles do not count."""
+        return vllm_compiling.model_compile()
+
     def report(self) -> dict[str, Any]:
         counts, records = self._compiles.sources, self.records
         ours = {"built_ahead": self._builder.built(), "recorded": records.loaded, "dropped": records.dropped}
-        return {"kernels": counts and counts | ours, "records": records.report()}
+        return {
+            "kernels": counts and counts | ours,
+            "records": records.report(),
+            "model_compile": self._model_compile,
+        }
