@@ -57,10 +57,13 @@ def run(port: int, host: str | None, config: str | None, command: tuple[str, ...
 @errors.reporting_bad_input()
 def agent(port: int, host: str | None, config: str | None) -> None:
     """Run as the sidecar of a vLLM container."""
+    from glowplug_agent.caches.handshake import hold_engine
     from glowplug_agent.launch.install_plugin import install_plugin
 
     if folder := os.environ.get(names.DIR_ENV):
         # vLLM's container waits for this, so it comes before the slow imports. The agent reports a failure.
+        with contextlib.suppress(OSError):
+            hold_engine(Path(folder))
         with contextlib.suppress(OSError):
             install_plugin(Path(folder))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glowplug_agent.api.status import Caches
-from glowplug_agent.caches import report
+from glowplug_agent.caches import handshake, report
 from glowplug_agent.caches.fetcher import Fetcher
 from glowplug_agent.caches.offer import Offering
 from glowplug_agent.engine import startup
@@ -27,15 +27,6 @@ class EngineState:
     ready: bool
     # How long its warm-up took. None unless it is warm.
     warmup_seconds: float | None
-
-
-def prepare(folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    # vLLM may run as any user. Only the pod can reach the folder.
-    folder.chmod(0o777)
-    for name in (cache_files.FETCHING_LOCK, cache_files.PACKING_LOCK, cache_files.ENGINE_LOCK):
-        (folder / name).touch()
-        (folder / name).chmod(0o644)
 
 
 class Exchange:
@@ -60,7 +51,7 @@ class Exchange:
         self._fetcher: Fetcher | None = None
         self._folder_problem = ""
         try:
-            prepare(self._folder)
+            handshake.prepare(self._folder)
             self._fetcher = Fetcher(self._folder, siblings_file, port)
         except OSError as error:
             self._folder_problem = f"The agent cannot use {self._folder} ({error.strerror})."

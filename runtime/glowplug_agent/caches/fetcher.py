@@ -13,6 +13,7 @@ from glowplug_agent.api.siblings import Donor
 from glowplug_agent.api.status import Archive
 from glowplug_agent.caches.annotation import read_siblings
 from glowplug_agent.caches.download import BusyError, download
+from glowplug_agent.caches.handshake import fetching_lock
 from glowplug_plugin import cache_files
 from glowplug_plugin.cache_files import CacheError, Failure, Fetched, Start
 
@@ -44,7 +45,7 @@ class Fetcher:
         self.fetched = Fetched.load(folder)
         self._attempts: dict[tuple[str, str], _Attempt] = {}
         self._heard_at = time.monotonic()
-        self._lock = (folder / cache_files.FETCHING_LOCK).open("rb")
+        self._lock = fetching_lock(folder)
         self._hold_engine(not self.fetched.closed and siblings_file is not None)
 
     def close(self) -> None:

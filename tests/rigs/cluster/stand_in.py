@@ -40,7 +40,7 @@ time.sleep(args.import_seconds)
 # Process 1 ignores a signal for which it has no handler. Like vLLM, this cuts every stream.
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 if has_plugin:
-    # The agent makes the folder for caches before it installs the plugin, so there is no need to wait for it.
+    # The agent takes its lock before it installs the plugin, so there is no need to wait for it to listen.
     cache_restore.restore()
     if (triton_cache() / "poison").exists():
         sys.exit("The compile cache holds a file named poison.")

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from glowplug_agent.caches.exchange import prepare
+from glowplug_agent.caches.handshake import prepare
 from glowplug_plugin import cache_files, cache_offer, cache_restore
 from glowplug_plugin.cache_files import Fetched, Offered, Packed, Proved, Start
 from tests.rigs.archives import archive_of, enter_container, files_in, put, tar_of
