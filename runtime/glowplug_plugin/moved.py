@@ -84,6 +84,7 @@ MOVED = {
     "glowplug_agent.warmup.kinds": "glowplug_agent.engine.requests",
     "glowplug_agent.warmup.messages:Laid": "glowplug_agent.engine.plugin_reports:ArenaReport",
     "glowplug_agent.warmup.messages:MEMORY_CURE": "glowplug_agent.warmup.messages:MEMORY_REMEDY",
+    "glowplug_agent.warmup.plan:CPU_PROMPT_TOKENS": "glowplug_agent.warmup.capacity:CPU_PROMPT_TOKENS",
     "glowplug_agent.warmup.plan:MEMORY_CURE": "glowplug_agent.warmup.messages:MEMORY_REMEDY",
     "glowplug_agent.warmup.progress:Members": "glowplug_agent.engine.plugin_link:EngineProcesses",
     "glowplug_agent.warmup.plan:Together": "glowplug_agent.warmup.actions:Together",

@@ -2,11 +2,10 @@
 
 To add a step, name it in `api.config.Step`, write a function here that takes the `Engine` and returns a
 `PlannedStep`, and list that in `_BUILDERS`, whose order is the order of the run. In the function, call
-`_need` for each thing that the engine must have: if one is missing, the step is reported as skipped with that
+`need` for each thing that the engine must have: if one is missing, the step is reported as skipped with that
 reason. Then run `make generate`, since the CRD lists the steps.
 """
 
-import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -16,20 +15,15 @@ from glowplug_agent.engine.http import Request
 from glowplug_agent.engine.requests import GREEDY, PENALTIES, STREAM, TEXT, TOP_P, chat, completion
 from glowplug_agent.warmup import sampler, user_plan
 from glowplug_agent.warmup.actions import Action, Batch, PlannedStep
+from glowplug_agent.warmup.capacity import largest_batch, longest_step, prompts_admitted
 from glowplug_agent.warmup.engine import BYTES_PER_LOGIT, Engine
-from glowplug_agent.warmup.messages import MEMORY_REMEDY, NO_TEMPLATE, size
-from glowplug_agent.warmup.outcome import lacks_template
+from glowplug_agent.warmup.messages import MEMORY_REMEDY, size
+from glowplug_agent.warmup.needs import NotApplicableError, need, need_a_route, need_chat, need_generation
 
 USER_STEP = "requests"
 SKIPPED_BY_USER = "`warmup.skip` names it."
-# A prefill on the CPU is slow, and has no allocator to size.
-CPU_PROMPT_TOKENS = 256
 # vLLM computes prompt logprobs for this many tokens at a time.
 PROMPT_LOGPROBS_CHUNK = 1024
-
-
-class NotApplicableError(Exception):
-    """The step does not fit this engine, for the reason given."""
 
 
 def plan(engine: Engine, skip: Collection[Step], own: Sequence[Request]) -> list[PlannedStep]:
@@ -40,7 +34,7 @@ def plan(engine: Engine, skip: Collection[Step], own: Sequence[Request]) -> list
     steps = []
     for name, build in _BUILDERS.items():
         try:
-            _need(name not in skip, SKIPPED_BY_USER)
+            need(name not in skip, SKIPPED_BY_USER)
             step = build(engine)
             if step.spot_checks:
                 step = replace(step, spot_checks=[_fit(engine, action) for action in step.spot_checks])
@@ -71,66 +65,25 @@ def _fit(engine: Engine, action: Action) -> Action:
     return engine.dialect.fit(action, tokenizer=engine.tokenizer)
 
 
-def _need(holds: object, reason: str) -> None:
-    """Skips the step that is being built, for `reason`, unless `holds` is true."""
-    if not holds:
-        raise NotApplicableError(reason)
-
-
-def _need_generation(engine: Engine, *, text: bool = False, sampler: bool = True) -> None:
-    _need("generate" in engine.tasks, "The model does not generate text.")
-    _need(engine.tokenizer or not text, "The engine has no tokenizer.")
-    _need(not (sampler and engine.dialect.encoder_only), "The engine only encodes.")
-
-
-def _need_a_route(engine: Engine, *, text: bool = False) -> None:
-    _need_generation(engine, text=text)
-    _need(engine.dialect.completions or engine.dialect.chat, "Neither completions nor chats are accepted.")
-
-
-def _need_chat(engine: Engine) -> None:
-    refusal = engine.dialect.chat_refusal
-    _need(engine.dialect.chat, NO_TEMPLATE if refusal and lacks_template(refusal) else "No chat is accepted.")
-
-
-def _share(engine: Engine) -> float:
-    """The share of the largest step that fits in GPU memory. Running out in a step kills the engine."""
-    return 1.0 if engine.room_bytes is None else min(1.0, engine.room_bytes / engine.needed_bytes)
-
-
-def _largest_batch(engine: Engine) -> int:
-    return max(1, min(int(engine.max_batch * _share(engine)), _prompts_admitted(engine, 2)))
-
-
-def _prompts_admitted(engine: Engine, length: int) -> int:
-    limit = engine.limits.max_queued_tokens
-    return sys.maxsize if limit is None else max(1, limit // engine.cores // length)
-
-
-def _longest_step(engine: Engine) -> int:
-    tokens = engine.limits.max_num_batched_tokens
-    return max(2, min(tokens, CPU_PROMPT_TOKENS) if engine.cpu else int(tokens * _share(engine)))
-
-
 def _long_prompts(engine: Engine) -> list[list[int]]:
     """Prompts that together fill one step, and spill into a second so that a prefill is chunked."""
-    total = _longest_step(engine) + 1
+    total = longest_step(engine) + 1
     length = max(1, min(total, engine.max_model_len - 2))
-    count = min(-(-total // length), _largest_batch(engine), _prompts_admitted(engine, length))
+    count = min(-(-total // length), largest_batch(engine), prompts_admitted(engine, length))
     count = min(count, engine.sequences_per_request)
     # They differ, or all but the first would be found in the prefix cache.
     return [requests.tokens(length, engine.limits.vocab_size, offset) for offset in range(count)]
 
 
 def _completions(engine: Engine) -> PlannedStep:
-    _need_generation(engine, sampler=False)
+    need_generation(engine, sampler=False)
     if refusal := engine.dialect.completions_refusal:
         return PlannedStep(Step.COMPLETIONS, refusal=refusal)
     return PlannedStep(Step.COMPLETIONS, [completion(engine.model, engine.short_prompt)], frontend=True)
 
 
 def _chat(engine: Engine) -> PlannedStep:
-    _need_generation(engine, text=True, sampler=False)
+    need_generation(engine, text=True, sampler=False)
     if refusal := engine.dialect.chat_refusal:
         return PlannedStep(Step.CHAT, refusal=refusal)
     return PlannedStep(Step.CHAT, [chat(engine.model)], frontend=True)
@@ -141,7 +94,7 @@ def _both_apis(name: Step, for_completions: requests.Options, for_chat: requests
 
     def build(engine: Engine) -> PlannedStep:
         # A grammar is built from the tokenizer's vocabulary.
-        _need_a_route(engine, text=name is Step.JSON_SCHEMA)
+        need_a_route(engine, text=name is Step.JSON_SCHEMA)
         actions = []
         if engine.dialect.completions:
             actions.append(completion(engine.model, engine.short_prompt, **for_completions))
@@ -159,10 +112,10 @@ def _logprobs(engine: Engine) -> PlannedStep:
 
 def _other_api(name: Step, make: Callable[..., Request]) -> "_Builder":
     def build(engine: Engine) -> PlannedStep:
-        _need_generation(engine, text=True)
+        need_generation(engine, text=True)
         # These routes use the chat template, but may be open where the chat route is closed.
         if (refusal := engine.dialect.chat_refusal) and not (refusal.is_closed_route or refusal.is_denial):
-            _need_chat(engine)
+            need_chat(engine)
         actions = [make(engine.model), make(engine.model, stream=True)]
         return PlannedStep(name, actions, frontend=True, tolerant=True)
 
@@ -170,31 +123,31 @@ def _other_api(name: Step, make: Callable[..., Request]) -> "_Builder":
 
 
 def _tool_calls(engine: Engine) -> PlannedStep:
-    _need_generation(engine, text=True)
-    _need(engine.tools, "vLLM was not started with --enable-auto-tool-choice.")
-    _need_chat(engine)
+    need_generation(engine, text=True)
+    need(engine.tools, "vLLM was not started with --enable-auto-tool-choice.")
+    need_chat(engine)
     choices: tuple[requests.Options, ...] = ({}, STREAM, requests.NAMED_TOOL | STREAM)
     actions = [chat(engine.model, **requests.TOOLS, **choice) for choice in choices]
     return PlannedStep(Step.TOOL_CALLS, actions, frontend=True, tolerant=True)
 
 
 def _images(engine: Engine) -> PlannedStep:
-    _need_generation(engine, text=True, sampler=False)
-    _need(engine.limits.images, "The model is not known to take images.")
-    _need_chat(engine)
+    need_generation(engine, text=True, sampler=False)
+    need(engine.limits.images, "The model is not known to take images.")
+    need_chat(engine)
     actions = [chat(engine.model, requests.image(*shape)) for shape in ((224, 224), (800, 600))]
     return PlannedStep(Step.IMAGES, actions, frontend=True)
 
 
 def _embeddings(engine: Engine) -> PlannedStep:
-    _need("embed" in engine.tasks, "The model does not make embeddings.")
+    need("embed" in engine.tasks, "The model does not make embeddings.")
     one, two = _inputs(engine)
     several = requests.embedding(engine.model, two, encoding_format="base64")
     return PlannedStep(Step.EMBEDDINGS, [requests.embedding(engine.model, one), several], frontend=True)
 
 
 def _classification(engine: Engine) -> PlannedStep:
-    _need("classify" in engine.tasks, "The model does not classify.")
+    need("classify" in engine.tasks, "The model does not classify.")
     actions = [requests.classification(engine.model, inputs) for inputs in _inputs(engine)]
     return PlannedStep(Step.CLASSIFICATION, actions, frontend=True)
 
@@ -206,35 +159,35 @@ def _inputs(engine: Engine) -> tuple[object, object]:
 
 
 def _scoring(engine: Engine) -> PlannedStep:
-    _need(requests.SCORING_TASKS & set(engine.tasks), "The model does not score.")
-    _need(engine.tokenizer, "The engine has no tokenizer.")
+    need(requests.SCORING_TASKS & set(engine.tasks), "The model does not score.")
+    need(engine.tokenizer, "The engine has no tokenizer.")
     actions = [requests.score(engine.model), requests.rerank(engine.model)]
     return PlannedStep(Step.SCORING, actions, frontend=True)
 
 
 def _sampler_kernels(engine: Engine) -> PlannedStep:
-    _need_a_route(engine)
-    batches = sampler.kernel_batches(engine, _largest_batch(engine))
-    few = sampler.kernel_batches(engine, _largest_batch(engine), every_size=False)
+    need_a_route(engine)
+    batches = sampler.kernel_batches(engine, largest_batch(engine))
+    few = sampler.kernel_batches(engine, largest_batch(engine), every_size=False)
     return PlannedStep(Step.SAMPLER_KERNELS, batches, sweep=True, spot_checks=few)
 
 
 def _logprob_token_ids(engine: Engine) -> PlannedStep:
-    _need_a_route(engine)
-    _need(engine.token_id_kernels, "The sampler is not known to compile kernels for `logprob_token_ids`.")
+    need_a_route(engine)
+    need(engine.token_id_kernels, "The sampler is not known to compile kernels for `logprob_token_ids`.")
     batches = sampler.token_id_batches(engine)
     return PlannedStep(Step.LOGPROB_TOKEN_IDS, batches, sweep=True, spot_checks=sampler.ends_of(batches))
 
 
 def _speculation(engine: Engine) -> PlannedStep:
-    _need_a_route(engine)
-    _need(engine.limits.speculative, "Speculative decoding is off.")
-    return PlannedStep(Step.SPECULATION, sampler.draft_batches(engine, _largest_batch(engine)))
+    need_a_route(engine)
+    need(engine.limits.speculative, "Speculative decoding is off.")
+    return PlannedStep(Step.SPECULATION, sampler.draft_batches(engine, largest_batch(engine)))
 
 
 def _lora(engine: Engine) -> PlannedStep:
-    _need(engine.adapters, "No LoRA adapter is loaded.")
-    _need(smallest(engine, engine.model), "No built-in request fits the model.")
+    need(engine.adapters, "No LoRA adapter is loaded.")
+    need(smallest(engine, engine.model), "No built-in request fits the model.")
     # vLLM keeps the adapters that it used last. A request for any other would evict one of them.
     fitting = engine.adapters[-max(1, engine.limits.resident_adapters) :]
     actions: list[Action] = []
@@ -243,7 +196,7 @@ def _lora(engine: Engine) -> PlannedStep:
     else:
         actions += map(requests.SMALLEST["generate"], fitting)
         # The LoRA kernels have variants by the number of tokens in a step.
-        longest = min(_longest_step(engine), engine.max_model_len - 2)
+        longest = min(longest_step(engine), engine.max_model_len - 2)
         for length in sorted({min(length, longest) for length in (3, 16, 128, 129, longest - 1, longest)}):
             actions.append(completion(fitting[-1], requests.tokens(max(1, length), engine.limits.vocab_size)))
     left_out = len(engine.adapters) - len(fitting)
@@ -261,7 +214,7 @@ def _for_any_task(tasks: Collection[str], model: str, inputs: object) -> Request
 def _pooled(engine: Engine, inputs: list[list[int]]) -> Request:
     # A vector for each token of a full step would be an answer of hundreds of megabytes.
     request = _for_any_task(set(engine.tasks) - {"token_embed"}, engine.model, inputs)
-    _need(request, "No built-in request fits the model.")
+    need(request, "No built-in request fits the model.")
     assert request
     return request
 
@@ -270,18 +223,18 @@ def _long_prompt(engine: Engine) -> PlannedStep:
     prompts = _long_prompts(engine)
     if "generate" not in engine.tasks:
         return PlannedStep(Step.LONG_PROMPT, [_pooled(engine, prompts)])
-    _need_a_route(engine)
+    need_a_route(engine)
     return PlannedStep(Step.LONG_PROMPT, [completion(engine.model, prompts)])
 
 
 def _prompt_logprobs(engine: Engine) -> PlannedStep:
-    _need_a_route(engine)
+    need_a_route(engine)
     # Each prompt token has a row of logits, for which older vLLMs set no memory aside.
     length = 8
     if engine.room_bytes is not None:
         row = engine.limits.vocab_size * BYTES_PER_LOGIT
         length = min(engine.room_bytes // 2 // row, PROMPT_LOGPROBS_CHUNK + 1)
-        _need(length >= 2, f"Only {size(engine.room_bytes)} of GPU memory is free. {MEMORY_REMEDY}")
+        need(length >= 2, f"Only {size(engine.room_bytes)} of GPU memory is free. {MEMORY_REMEDY}")
     prompt = requests.tokens(max(1, min(length, engine.max_model_len - 2)), engine.limits.vocab_size)
     counts = {0: prompt[:2], sampler.most_logprobs(engine, 1): prompt}
     actions = [completion(engine.model, p, max_tokens=1, prompt_logprobs=n) for n, p in counts.items()]
@@ -290,9 +243,9 @@ def _prompt_logprobs(engine: Engine) -> PlannedStep:
 
 def _full_batch(engine: Engine) -> PlannedStep:
     """The largest batch with the costliest sampling options. Its peak memory sizes the arena."""
-    count = _largest_batch(engine)
+    count = largest_batch(engine)
     step = PlannedStep(Step.FULL_BATCH)
-    if count == _prompts_admitted(engine, 2) < engine.max_batch:
+    if count == prompts_admitted(engine, 2) < engine.max_batch:
         warning = f"Only {count} of {engine.max_batch} sequences were sent. Raise `--max-num-queued-tokens`."
         step = replace(step, warning=warning)
     elif count < engine.max_batch:
@@ -306,7 +259,7 @@ def _full_batch(engine: Engine) -> PlannedStep:
         inputs = [requests.tokens(2, engine.limits.vocab_size)] * count
         return replace(step, actions=[_pooled(engine, inputs)])
 
-    _need_a_route(engine)
+    need_a_route(engine)
     # The sampler runs an option over the whole batch if one row asks for it, so one row does.
     heaviest = sampler.top_k_option(engine) | TOP_P | PENALTIES
     # vLLM's own measure may leave out the 32-bit copy of the logits that logprobs take.

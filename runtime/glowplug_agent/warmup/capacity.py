@@ -1,0 +1,27 @@
+"""How much work a built-in request may give an engine, within its limits and its free GPU memory."""
+
+import sys
+
+from glowplug_agent.warmup.engine import Engine
+
+# A prefill on the CPU is slow, and has no allocator to size.
+CPU_PROMPT_TOKENS = 256
+
+
+def _share(engine: Engine) -> float:
+    """The share of the largest step that fits in GPU memory. Running out in a step kills the engine."""
+    return 1.0 if engine.room_bytes is None else min(1.0, engine.room_bytes / engine.needed_bytes)
+
+
+def largest_batch(engine: Engine) -> int:
+    return max(1, min(int(engine.max_batch * _share(engine)), prompts_admitted(engine, 2)))
+
+
+def prompts_admitted(engine: Engine, length: int) -> int:
+    limit = engine.limits.max_queued_tokens
+    return sys.maxsize if limit is None else max(1, limit // engine.cores // length)
+
+
+def longest_step(engine: Engine) -> int:
+    tokens = engine.limits.max_num_batched_tokens
+    return max(2, min(tokens, CPU_PROMPT_TOKENS) if engine.cpu else int(tokens * _share(engine)))
