@@ -2,6 +2,7 @@
 cache=${GLOWPLUG_CACHE:-$HOME/.cache/glowplug}
 home=$cache/${rig##*/}
 venv=$home/venv
+stamp_file=$home/installed
 
 # The exit code 3 tells the tests that this machine cannot run the rig.
 unsupported() { echo "$*" >&2; exit 3; }
@@ -13,16 +14,16 @@ begin_install() {
   exec 9>"$home/lock"
   flock 9
   stamp=$(cat "$@" | sha256sum)
-  [ "$stamp" != "$(cat "$home/installed" 2>/dev/null)" ] || exit 0
+  [ "$stamp" != "$(cat "$stamp_file" 2>/dev/null)" ] || exit 0
   echo "Installing the ${rig##*/} rig in $home"
-  rm -rf "$venv" "$home/installed"
+  rm -rf "$venv" "$stamp_file"
   tools=$rig/../../../.venv/bin
   "$tools/uv" venv -q --python "$tools/python" "$venv"
 }
 
 pip_install() { "$tools/uv" pip install -q --system-certs --python "$venv/bin/python" -c "$rig/constraints.txt" "$@"; }
 
-end_install() { echo "$stamp" >"$home/installed"; }
+end_install() { echo "$stamp" >"$stamp_file"; }
 
 # need PACKAGE TEST...: install the Debian package unless the test passes.
 need() {
