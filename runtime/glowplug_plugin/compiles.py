@@ -19,6 +19,8 @@ class Compiles:
 
     def __init__(self) -> None:
         self.count = 0
+        # Those that left no record, so that a later pod needs the same requests again.
+        self.unrecorded = 0
         self.recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=RECENT)
         # How many Triton kernels were `built`, and how many `loaded` from disk. None if Triton cannot tell.
         self.sources: dict[str, int] | None = None
@@ -71,6 +73,7 @@ class Compiles:
                 {"number": self.count, "name": label[:200], "seconds": seconds, "built": built}
             )
             record = describe and safe_hooks.attempt("kernel record", describe, result, *args)
+            self.unrecorded += not record
             safe_hooks.attempt("kernel record", self.on_compile, record)
             return result
 

@@ -110,6 +110,7 @@ class Compile(BaseModel):
     name: str
     seconds: float
     built: bool | None = None
+    compiler: str = ""
 
 
 class RecordsReport(BaseModel):
@@ -170,6 +171,8 @@ class WorkerReport(Envelope, _WithCommand):
     limit_bytes: int | None = None
     kernels: Kernels | None = None
     model_compile: str = ""
+    # Compilers that are in use, and whose builds or loads cannot all be seen.
+    unseen_compilers: list[str] = []
     records: RecordsReport = Field(default_factory=RecordsReport)
 
     @property
