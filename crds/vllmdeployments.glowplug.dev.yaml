@@ -177,6 +177,11 @@ spec:
                       - messages
                       - tool-calls
                       - images
+                      - video
+                      - audio
+                      - transcription
+                      - translation
+                      - speech-options
                       - embeddings
                       - classification
                       - scoring
@@ -207,8 +212,27 @@ spec:
                           type: string
                         body:
                           x-kubernetes-preserve-unknown-fields: true
-                          description: The JSON to post. `model` defaults to the served name.
+                          description: The JSON to post, or the form's fields beside a `file`. `model` defaults
+                            to the served name.
                           type: object
+                        file:
+                          required:
+                          - name
+                          type: object
+                          description: A file to upload, as for `/v1/audio/transcriptions`. It makes the request
+                            a form.
+                          properties:
+                            name:
+                              description: The file's name, such as `clip.wav`.
+                              maxLength: 253
+                              pattern: ^[A-Za-z0-9_-][A-Za-z0-9._-]*$
+                              type: string
+                            content:
+                              maxLength: 1048576
+                              pattern: ^[A-Za-z0-9+/=\s]+$
+                              type: string
+                              description: Its bytes, in base64. By default, those of that file beside the requests
+                                file.
                         count:
                           default: 1
                           description: How many copies to send at once.

@@ -76,7 +76,9 @@ def on_server(callback: Callback) -> None:
                 given = inspect.signature(original).bind(*args, **kwargs).arguments
                 client = given["engine_client"]
                 tasks = given.get("supported_tasks") or await client.get_supported_tasks()
-                callback(client, _settings(given["args"], given["state"].vllm_config, tasks))
+                settings = _settings(given["args"], given["state"].vllm_config, tasks)
+                settings["limits"].update(safe_hooks.attempt("media limits", _media_limits, client) or {})
+                callback(client, settings)
             except Exception as error:
                 safe_hooks.record("init_app_state", error)
             return result
@@ -167,6 +169,18 @@ def _settings(args: Any, config: Any, tasks: Any) -> dict[str, Any]:
         ),
         "limits": limits(config),
     }
+
+
+def _media_limits(client: Any) -> dict[str, Any]:
+    """Asks the model's processor which media it takes. The config allows every modality that it omits."""
+    processor = getattr(getattr(client, "renderer", None), "mm_processor", None)
+    if processor is None:
+        return {}
+    allowed = dict(processor.info.allowed_mm_limits)
+    # Some models take images and video as one modality.
+    for kind in ("image", "video") if "vision_chunk" in allowed else ():
+        allowed.setdefault(kind, allowed["vision_chunk"])
+    return {"media": allowed, "images": bool(allowed.get("image"))}
 
 
 def _as_flags(args: Any) -> list[str]:

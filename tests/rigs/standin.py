@@ -15,6 +15,15 @@ def _error(status, message):
     return web.json_response({"error": {"message": message}}, status=status)
 
 
+async def read_form(request):
+    """A form's fields. A repeated one is a list, and a file is its name and its bytes."""
+    fields = {}
+    async for part in await request.multipart():
+        value = (part.filename, bytes(await part.read())) if part.filename else await part.text()
+        fields.setdefault(part.name, []).append(value)
+    return {name: values if values[1:] else values[0] for name, values in fields.items()}
+
+
 class StandIn:
     """One boot of an engine. Tests change its reports, and set `on_request` to make it misbehave."""
 
@@ -117,7 +126,7 @@ class StandIn:
                 return web.Response(text=f"process_start_time_seconds {self.server['id']}\n")
             adapters = [{"id": name, "parent": "m", "root": path} for name, path in self.adapters.items()]
             return web.json_response({"version": "1", "data": [{"id": "m", "max_model_len": 512}, *adapters]})
-        body = await request.json()
+        body = await (read_form(request) if request.content_type.startswith("multipart/") else request.json())
         self.requests.append((request.path, body))
         if self.on_request and (answer := await self.on_request(request.path, body)) is not None:
             return answer
@@ -132,4 +141,6 @@ class StandIn:
             if worker["id"] in self._arena_due:
                 self._arena_due.remove(worker["id"])
                 worker |= {"arena": self.arena, "arenas": worker["arenas"] + 1}
+        if request.path.startswith("/v1/audio/"):
+            return web.json_response({"text": "", "usage": {"type": "duration", "seconds": 1}})
         return web.json_response({"usage": {"total_tokens": 9, "completion_tokens": rows}})

@@ -1,16 +1,21 @@
 """The agent's settings: the `warmup` and `lifecycle` blocks of the resource, and of a `--config` file."""
 
+import base64
 import json
 from enum import StrEnum
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
 MAX_INLINE_REQUESTS = 64
 MAX_COUNT = 1024
 # One leading slash and no scheme, host, query or dot: a request cannot leave the pod's own engine.
 LOCAL_PATH = r"^(/[A-Za-z0-9_-]+)+$"
+# A ConfigMap's key that does not begin with a dot: a name cannot leave the requests file's folder.
+FILE_NAME = r"^[A-Za-z0-9_-][A-Za-z0-9._-]*$"
+# The form's field that holds a request's file, as in OpenAI's API.
+FILE_FIELD = "file"
 
 MAX_HEADERS = 32
 # To download, load and compile a large model. A crash is noticed at once, so a long budget costs little.
@@ -41,6 +46,11 @@ class Step(StrEnum):
     MESSAGES = "messages"
     TOOL_CALLS = "tool-calls"
     IMAGES = "images"
+    VIDEO = "video"
+    AUDIO = "audio"
+    TRANSCRIPTION = "transcription"
+    TRANSLATION = "translation"
+    SPEECH_OPTIONS = "speech-options"
     EMBEDDINGS = "embeddings"
     CLASSIFICATION = "classification"
     SCORING = "scoring"
@@ -63,13 +73,55 @@ class Strict(BaseModel):
     )
 
 
+def decode_content(content: str) -> bytes:
+    """Decodes base64, which may be wrapped over several lines."""
+    return base64.b64decode("".join(content.split()), validate=True)
+
+
+class UserFile(Strict):
+    name: str = Field(pattern=FILE_NAME, max_length=253, description="The file's name, such as `clip.wav`.")
+    content: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9+/=\s]+$",
+        max_length=1 << 20,
+        repr=False,
+        description="Its bytes, in base64. By default, those of that file beside the requests file.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_a_bare_name(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            raise ValueError('should be a mapping, such as {"name": "clip.wav"}')
+        return given
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _is_base64(cls, content: Any) -> Any:
+        try:
+            is_empty = isinstance(content, str) and not decode_content(content)
+        except ValueError:
+            raise ValueError(
+                "should be what `base64 FILE` prints, whole and with no `data:` prefix"
+            ) from None
+        if is_empty:
+            raise ValueError("is empty; give what `base64 FILE` prints")
+        return content
+
+
 class UserRequest(Strict):
     path: str = Field(
         pattern=LOCAL_PATH,
         max_length=256,
         description="A path on the pod's own engine, such as `/v1/chat/completions`.",
     )
-    body: dict[str, Any] = Field(description="The JSON to post. `model` defaults to the served name.")
+    body: dict[str, Any] = Field(
+        description="The JSON to post, or the form's fields beside a `file`. `model` defaults to the served "
+        "name."
+    )
+    file: UserFile | None = Field(
+        None, description="A file to upload, as for `/v1/audio/transcriptions`. It makes the request a form."
+    )
     count: int = Field(1, ge=1, le=MAX_COUNT, description="How many copies to send at once.")
 
     @field_validator("body")
@@ -80,6 +132,20 @@ class UserRequest(Strict):
         except (TypeError, ValueError):
             raise ValueError("should hold only JSON values") from None
         return body
+
+    @field_validator("file")
+    @classmethod
+    def _has_a_form(cls, file: UserFile | None, info: ValidationInfo) -> UserFile | None:
+        body = info.data.get("body", {}) if file else {}
+        if FILE_FIELD in body:
+            raise ValueError(f"`body` has a `{FILE_FIELD}` too; remove that one")
+        if not all(name and name.isprintable() for name in body):
+            raise ValueError("a form's fields need printable names; correct the one in `body`")
+        try:
+            json.dumps(body, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ValueError("`body` has half of a surrogate pair, which a form cannot; remove it") from None
+        return file
 
 
 class Header(Strict):

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from glowplug_agent.api.config import LOCAL_PATH
+from glowplug_agent.api.config import FILE_NAME, LOCAL_PATH
 
 
 class InputError(Exception):
@@ -39,6 +39,8 @@ def describe(error: ValidationError) -> str:
             problem = "unknown field; check its spelling, or remove it"
         elif item.get("ctx", {}).get("pattern") == LOCAL_PATH:
             problem = "should be a path on the engine, such as /v1/completions, with no host or query"
+        elif item.get("ctx", {}).get("pattern") == FILE_NAME:
+            problem = "should be a name such as clip.wav, of letters, digits and `-_.`, with no folder"
         elif item["type"] == "model_type":
             problem = "should be a mapping of fields"
         problems.append(f"{_path(item['loc'])}: {problem}" if item["loc"] else problem)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import aiohttp
 
 from glowplug_agent.engine.redact import redact
+from glowplug_agent.engine.uploads import Upload, form
 from glowplug_plugin.channel import OWN_ID
 
 T = TypeVar("T")
@@ -31,6 +32,8 @@ _USAGE = re.compile(rb'"(completion_tokens|output_tokens|total_tokens)": ?(\d+)'
 _STREAM_ERROR = re.compile(rb'data: ?(\{"error".*)')
 # A stream has no `usage` unless the request asks for it, but an answer that ended has a token.
 _ENDED = re.compile(rb'"finish_reason": ?"(stop|length|tool_calls)"')
+# The speech routes count seconds, and no tokens.
+_TRANSCRIPT = re.compile(rb'"text": ?"')
 _OVERLAP = 64
 # A thousand answers may arrive at once, and each is buffered by the kernel and again by us.
 _RECEIVE_BYTES = 16 << 10
@@ -48,7 +51,7 @@ class Address:
 
 @dataclass(frozen=True)
 class Request:
-    """A JSON body to post to one of the engine's routes."""
+    """What to post to one of the engine's routes: JSON or, with a `file`, a form."""
 
     path: str
     body: Mapping[str, Any]
@@ -58,6 +61,7 @@ class Request:
     fallbacks: tuple["Request", ...] = ()
     # The engine only encodes its prompt, and generates nothing whatever the body asks for.
     encodes: bool = False
+    file: Upload | None = None
 
     @property
     def generates(self) -> bool:
@@ -151,7 +155,7 @@ class Client:
                 window = window[-_OVERLAP:] + chunk
                 await self._check_stream(request, window, response)
                 usage.update(_USAGE.findall(window))
-                ended = ended or bool(_ENDED.search(window))
+                ended = ended or bool(_ENDED.search(window) or (request.file and _TRANSCRIPT.search(window)))
         tokens = int(usage.get(b"completion_tokens") or usage.get(b"output_tokens") or ended)
         if request.encodes or not request.generates:
             tokens = tokens or int(usage.get(b"total_tokens", 0))
@@ -190,7 +194,8 @@ class Client:
             body = {**body, "cache_salt": secrets.token_hex(8)}
             headers["X-Request-Id"] = OWN_ID + secrets.token_hex(8)
         name = f"{request.origin} ({request.path})" if request.origin else request.path
-        return self._open("POST", request.path, name, json=body, headers=headers)
+        content = {"data": form(body, request.file)} if request.file else {"json": body}
+        return self._open("POST", request.path, name, headers=headers, **content)
 
     @contextlib.asynccontextmanager
     async def _open(

@@ -23,6 +23,8 @@ class Limits(BaseModel):
     pipeline_stages: int = 1
     speculative: bool = False
     images: bool = False
+    # How many items of each modality, such as `audio`, a prompt may have. Only an API server knows.
+    media: dict[str, int] = {}
 
 
 class _WithCommand(BaseModel):

@@ -1,13 +1,13 @@
 """The kinds of request that the warm-up and `glowplug check` send."""
 
 import base64
-import struct
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from glowplug_agent.engine import media
 from glowplug_agent.engine.http import Request
+from glowplug_agent.engine.uploads import Upload
 
 Options = dict[str, Any]
 
@@ -23,6 +23,9 @@ TOP_K: Options = {"top_k": 40}
 SEEDED: Options = {"seed": 1}
 PENALTIES: Options = {"frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.1}
 STREAM: Options = {"stream": True, "stream_options": {"include_usage": True}}
+# Options of the speech routes.
+SPEECH_STREAM: Options = {"stream": True, "stream_include_usage": True}
+TIMESTAMPS: Options = {"response_format": "verbose_json"}
 
 
 def _schema(field: str) -> Options:
@@ -91,6 +94,21 @@ def rerank(model: str) -> Request:
     return Request("/v2/rerank", {"model": model, "query": TEXT, "documents": ["Red.", "Seven."]})
 
 
+def transcription(model: str, clip: bytes, **options: Any) -> Request:
+    body = {"model": model, "language": "en", "max_completion_tokens": 2}
+    return Request("/v1/audio/transcriptions", body | options, file=Upload("clip.wav", clip))
+
+
+def translation(model: str, clip: bytes, **options: Any) -> Request:
+    return replace(transcription(model, clip, **options), path="/v1/audio/translations")
+
+
+def smallest_transcription(model: str) -> Request:
+    """A second of sound, in English or else in whichever language the model takes it for."""
+    forms = [transcription(model, media.wav(1), language=language) for language in ("en", None)]
+    return replace(forms[0], fallbacks=(forms[1],))
+
+
 # For each task of a pooling model, the request that takes texts or token ids.
 POOLED: dict[str, Callable[..., Request]] = {
     "embed": embedding,
@@ -104,6 +122,7 @@ SCORING_TASKS = {"embed", "classify", "token_embed", "score"}
 SMALLEST: dict[str, Callable[[str], Request]] = {
     "generate": lambda model: completion(model, [0], max_tokens=1),
     **POOLED,
+    "transcription": smallest_transcription,
 }
 
 
@@ -118,14 +137,31 @@ def tokens(count: int, vocab_size: int, offset: int = 0) -> list[int]:
     return [vocab_size // 8 + (offset + index) % (vocab_size // 8) for index in range(count)]
 
 
-def image(width: int, height: int, shade: int = 128) -> list[Options]:
-    """A chat message's content: a grey PNG and a question."""
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-    pixels = chunk(b"IDAT", zlib.compress((b"\0" + bytes([shade]) * 3 * width) * height))
-    png = base64.b64encode(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")).decode()
-    url = f"data:image/png;base64,{png}"
-    return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": TEXT}]
+def _picture(width: int, height: int, shade: int, tint: int) -> str:
+    return _base64(media.png(width, height, ((shade * 0x010101 + tint) % (1 << 24)).to_bytes(3)))
+
+
+def _with_question(part: Options) -> list[Options]:
+    return [part, {"type": "text", "text": TEXT}]
+
+
+def image(width: int, height: int, shade: int = 128, tint: int = 0) -> list[Options]:
+    """A chat message's content: a PNG and a question. It is grey, and each `tint` gives another colour."""
+    url = f"data:image/png;base64,{_picture(width, height, shade, tint)}"
+    return _with_question({"type": "image_url", "image_url": {"url": url}})
+
+
+def video(width: int, height: int, frames: int, tint: int = 0) -> list[Options]:
+    """A chat message's content: a clip as a list of frames, which needs no video decoder, and a question."""
+    # vLLM calls this form JPEG, and tells each frame's format by its content.
+    pictures = ",".join(_picture(width, height, 8 * frame, tint) for frame in range(frames))
+    return _with_question({"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{pictures}"}})
+
+
+def audio(clip: bytes) -> list[Options]:
+    """A chat message's content: a WAV file and a question."""
+    return _with_question({"type": "input_audio", "input_audio": {"data": _base64(clip), "format": "wav"}})

@@ -1,5 +1,6 @@
 """What the warm-up says when it falls short: what happened, the figures, and what to change."""
 
+import re
 from collections.abc import Sequence
 
 from glowplug_agent.api.config import Step
@@ -19,6 +20,16 @@ KEY_REMEDY = (
     "Give the agent the engine's key as VLLM_API_KEY, or the header that a middleware wants in "
     "`warmup.headers`."
 )
+AUDIO_REMEDY = (
+    "vLLM says that when its image has no audio decoder. Use an image with the audio extra "
+    "(`pip install 'vllm[audio]'`)"
+)
+_NO_DECODER = re.compile(r"Invalid or unsupported audio file|install vllm\[audio\]")
+
+
+def lacks_decoder(error: RequestError) -> bool:
+    """Whether vLLM could not decode a sound. For a built-in request, that means a missing package."""
+    return bool(_NO_DECODER.search(str(error)))
 
 
 def size(count: int) -> str:
@@ -48,7 +59,7 @@ def arena_problem(laid: ArenaReport) -> str:
 def nothing_sent(tasks: Sequence[str]) -> str:
     return (
         f"No built-in step fits a model for {', '.join(tasks) or 'an unknown task'}, so nothing was warmed. "
-        "If it takes JSON requests, add some to `warmup.requests`."
+        "Add requests that it takes to `warmup.requests`."
     )
 
 
@@ -56,6 +67,8 @@ def no_work(refusals: Sequence[RequestError]) -> str:
     """Says why a warm-up in which no step got a token has failed."""
     denied = any(refusal.is_denial for refusal in refusals)
     remedy = KEY_REMEDY if denied else "Add a chat that the server accepts to `warmup.requests`."
+    if any(map(lacks_decoder, refusals)):
+        remedy = f"{AUDIO_REMEDY}."
     reasons = "; ".join(dict.fromkeys(map(str, refusals[:2])))
     return f"Warm-up failed, since no step got a token: {reasons}. {remedy}"
 
@@ -65,6 +78,8 @@ def refused(step: str, refusals: Sequence[RequestError]) -> str:
     first = refusals[0]
     if first.is_denial:
         remedy = f"If users can send that, put the header that it needs in `warmup.headers`{_or_skip(step)}."
+    elif lacks_decoder(first):
+        remedy = f"{AUDIO_REMEDY}{_or_skip(step)}."
     else:
         remedy = f"Users' requests of that kind may be cold. Add one to `warmup.requests`{_or_skip(step)}."
     return f"{len(refusals)} refused: {first}. {remedy}"
@@ -87,6 +102,8 @@ def other_adapter(name: str) -> str:
 def request_failed(step: str, error: RequestError) -> str:
     if error.is_denial:
         remedy = KEY_REMEDY
+    elif lacks_decoder(error):
+        remedy = f"{AUDIO_REMEDY}{_or_skip(step) or ', or correct the file'}."
     elif step in set(Step):
         remedy = f"See vLLM's log{_or_skip(step)}."
     else:

@@ -17,7 +17,7 @@ _TOO_LONG = re.compile(r"maximum (model|context) length|encoder cache size")
 # The steps whose requests have no option.
 _PLAIN_STEPS = (Step.COMPLETIONS, Step.CHAT)
 # The steps whose prompts cannot be cut to the model's length. A user's would not fit either.
-_UNCUT_STEPS = (Step.IMAGES, Step.TOOL_CALLS)
+_UNCUT_STEPS = (Step.IMAGES, Step.VIDEO, Step.AUDIO, Step.TOOL_CALLS)
 # The steps whose work any plain request can ask for, however the server dislikes the form of ours.
 _CORE_STEPS = (Step.SAMPLER_KERNELS, Step.LONG_PROMPT, Step.FULL_BATCH)
 
@@ -33,6 +33,9 @@ def users_may_ask(refusal: RequestError, *, plain: bool = False) -> bool:
     """
     if refusal.is_closed_route or lacks_template(refusal):
         return False
+    if messages.lacks_decoder(refusal):
+        # vLLM blames the file, and calls it unsupported.
+        return True
     return plain or refusal.is_denial or not _RULED_OUT.search(str(refusal))
 
 

@@ -13,7 +13,7 @@ from glowplug_agent.api.config import Step
 from glowplug_agent.engine import requests
 from glowplug_agent.engine.http import Request
 from glowplug_agent.engine.requests import GREEDY, PENALTIES, STREAM, TEXT, TOP_P, chat, completion
-from glowplug_agent.warmup import sampler, user_plan
+from glowplug_agent.warmup import media_steps, sampler, user_plan
 from glowplug_agent.warmup.actions import Action, Batch, PlannedStep
 from glowplug_agent.warmup.capacity import largest_batch, longest_step, prompts_admitted
 from glowplug_agent.warmup.engine import BYTES_PER_LOGIT, Engine
@@ -54,6 +54,8 @@ def repeats(engine: Engine, skip: Collection[Step], own: Sequence[Request]) -> l
 
 def smallest(engine: Engine, model: str) -> Request | None:
     """The smallest built-in request that this engine accepts for `model`, if there is one."""
+    if media_steps.only_transcribes(engine):
+        return requests.smallest_transcription(model)
     if "generate" not in engine.tasks:
         return _for_any_task(engine.tasks, model, TEXT if engine.tokenizer else [[0]])
     if engine.dialect.completions or engine.dialect.chat:
@@ -129,14 +131,6 @@ def _tool_calls(engine: Engine) -> PlannedStep:
     choices: tuple[requests.Options, ...] = ({}, STREAM, requests.NAMED_TOOL | STREAM)
     actions = [chat(engine.model, **requests.TOOLS, **choice) for choice in choices]
     return PlannedStep(Step.TOOL_CALLS, actions, frontend=True, tolerant=True)
-
-
-def _images(engine: Engine) -> PlannedStep:
-    need_generation(engine, text=True, sampler=False)
-    need(engine.limits.images, "The model is not known to take images.")
-    need_chat(engine)
-    actions = [chat(engine.model, requests.image(*shape)) for shape in ((224, 224), (800, 600))]
-    return PlannedStep(Step.IMAGES, actions, frontend=True)
 
 
 def _embeddings(engine: Engine) -> PlannedStep:
@@ -255,6 +249,8 @@ def _full_batch(engine: Engine) -> PlannedStep:
             + MEMORY_REMEDY
         )
         step = replace(step, warning=warning, short_of_memory=True)
+    if media_steps.only_transcribes(engine):
+        return replace(step, actions=[media_steps.speech_batch(engine, count)])
     if "generate" not in engine.tasks:
         inputs = [requests.tokens(2, engine.limits.vocab_size)] * count
         return replace(step, actions=[_pooled(engine, inputs)])
@@ -293,7 +289,12 @@ _BUILDERS: dict[Step, _Builder] = {
     Step.RESPONSES: _other_api(Step.RESPONSES, requests.response),
     Step.MESSAGES: _other_api(Step.MESSAGES, requests.message),
     Step.TOOL_CALLS: _tool_calls,
-    Step.IMAGES: _images,
+    Step.IMAGES: media_steps.images,
+    Step.VIDEO: media_steps.video,
+    Step.AUDIO: media_steps.audio,
+    Step.TRANSCRIPTION: media_steps.transcription,
+    Step.TRANSLATION: media_steps.translation,
+    Step.SPEECH_OPTIONS: media_steps.speech_options,
     Step.EMBEDDINGS: _embeddings,
     Step.CLASSIFICATION: _classification,
     Step.SCORING: _scoring,

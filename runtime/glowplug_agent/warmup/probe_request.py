@@ -26,6 +26,7 @@ def smallest_requests(model: str, own: Sequence[Request], skip: Collection[Step]
     ]
     forms = {"generate": chats + completions if Step.COMPLETIONS in skip else completions + chats}
     forms |= {task: [make(model), make(model, [[0]])] for task, make in requests.POOLED.items()}
+    forms["transcription"] = [requests.smallest_transcription(model)]
     return {task: request for task in forms if (request := requests.first_accepted(forms[task]))}
 
 

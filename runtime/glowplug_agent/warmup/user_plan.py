@@ -14,6 +14,8 @@ USER_REQUESTS_AT_ONCE = 16
 # connection's buffer, and a piece of its answer.
 BYTES_IN_FLIGHT = 128 << 20
 BODY_COPIES, CONNECTION_BYTES = 3, 96 << 10
+# A file is sent in pieces of at most this size.
+UPLOAD_PIECE_BYTES = 256 << 10
 
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 # vLLM's routes that change the server, and those that only answer. A route of the user's may be either.
@@ -23,7 +25,8 @@ _CHANGES = re.compile(
 )
 _ANSWERS = re.compile(
     r".*/(completions|responses|messages|embed(dings)?|pooling|classify|score|generative_scoring|rerank"
-    r"|generate|invocations|chat|batch|(de)?tokenize|count_tokens|(de)?render)"
+    r"|generate|invocations|chat|batch|(de)?tokenize|count_tokens|(de)?render"
+    r"|transcriptions|translations)"
 )
 
 
@@ -74,7 +77,8 @@ def grouped(own: Sequence[Request], model: str, admitted: int, cores: int) -> It
             yield first
             group, held = [], 0
             continue
-        cost = cores * (BODY_COPIES * len(json.dumps(first.body)) + CONNECTION_BYTES)
+        upload = min(len(first.file.content), UPLOAD_PIECE_BYTES) if first.file else 0
+        cost = cores * (BODY_COPIES * (len(json.dumps(first.body)) + upload) + CONNECTION_BYTES)
         request = replace(first, body={"model": model, **first.body})
         for copy in range(1 + len(others)):
             most = admitted if copy else min(admitted, USER_REQUESTS_AT_ONCE)

@@ -8,14 +8,17 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from glowplug_agent.api.config import UserRequest, Warmup
+from glowplug_agent.api.config import UserFile, UserRequest, Warmup, decode_content
 from glowplug_agent.api.errors import InputError, describe
 from glowplug_agent.api.files import TooLargeError, read_source
 from glowplug_agent.engine.http import Request
+from glowplug_agent.engine.uploads import Upload
 
 # The most that a ConfigMap holds.
 MAX_FILE_BYTES = 1 << 20
 MAX_REQUESTS = 4096
+# For the files beside the requests file, all together. The agent holds them in its memory.
+MAX_UPLOAD_BYTES = 32 << 20
 _NOT_LINES = {
     r"\[\s*({|$)": "a JSON array, which `jq -c '.[]'` turns into lines",
     "```": "a Markdown code fence",
@@ -32,7 +35,49 @@ def load_requests(warmup: Warmup) -> list[Request]:
         raise InputError(
             f"{total} requests, counting copies, and the limit is {MAX_REQUESTS}. Keep a sample."
         )
-    return [Request(r.path, r.body, origin) for origin, r in found for _ in range(r.count)]
+    uploads = _Uploads(warmup.requests_file)
+    loaded = [(Request(r.path, r.body, at, file=uploads.load(at, r.file)), r.count) for at, r in found]
+    return [request for request, count in loaded for _ in range(count)]
+
+
+class _Uploads:
+    """Loads the requests' files. Those with no `content` lie beside the requests file, and are read once."""
+
+    def __init__(self, requests_file: str | None) -> None:
+        self._folder = Path(requests_file).parent if requests_file else None
+        self._read: dict[str, bytes] = {}
+
+    def load(self, place: str, file: UserFile | None) -> Upload | None:
+        if file is None:
+            return None
+        if file.content is not None:
+            return Upload(file.name, decode_content(file.content))
+        if file.name not in self._read:
+            self._read[file.name] = self._beside(f"{place}: file.name: {file.name}", file.name)
+        return Upload(file.name, self._read[file.name])
+
+    def _beside(self, place: str, name: str) -> bytes:
+        if self._folder is None:
+            raise InputError(f"{place} has no `content`. Give it, or set `requestsFile` to a file beside it.")
+        room = MAX_UPLOAD_BYTES - sum(map(len, self._read.values()))
+        try:
+            # Opening a pipe would wait for ever.
+            if not (self._folder / name).is_file():
+                raise InputError(
+                    f"{place} is not a file beside the requests file. Put it there, or give `content`."
+                )
+            with (self._folder / name).open("rb") as opened:
+                content = opened.read(room + 1)
+        except OSError as error:
+            raise InputError(f"{place}: {error.strerror}. Let the agent's user read it.") from None
+        if len(content) > room:
+            limit = f"{MAX_UPLOAD_BYTES >> 20} MiB"
+            raise InputError(
+                f"{place} takes the files over their limit of {limit} in all. Use a shorter one."
+            )
+        if not content:
+            raise InputError(f"{place} is empty. Replace it.")
+        return content
 
 
 def _read_lines(path: str) -> list[tuple[str, UserRequest]]:

@@ -104,7 +104,7 @@ async def test_server_that_refuses_everything_is_not_warm(pod, skip):
     ("tasks", "skip", "remedy"),
     [
         (["generate"], list(Step)[:-2], "out of `warmup.skip`"),
-        (["transcription"], [], "No built-in step fits a model for transcription"),
+        (["realtime"], [], "No built-in step fits a model for realtime"),
     ],
 )
 async def test_warm_up_that_has_nothing_to_send_serves_and_is_not_called_warm(pod, tasks, skip, remedy):

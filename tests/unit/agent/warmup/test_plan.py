@@ -57,7 +57,8 @@ def test_steps_run_in_the_documented_order():
         ("classify", {"classification", "scoring", "long-prompt", "full-batch"}),
         ("token_classify", {"long-prompt", "full-batch"}),
         ("token_embed", {"scoring"}),
-        ("transcription", set()),
+        ("transcription", {"transcription", "translation", "speech-options", "full-batch"}),
+        ("realtime", set()),
     ],
 )
 def test_model_that_does_not_generate_gets_only_what_it_can_do(task, expected):
