@@ -3,15 +3,21 @@
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import aiohttp
+
+from tests.rigs import payloads
+from tests.rigs.family_configs import CONTEXT, VOCAB
 
 Options = dict[str, Any]
 Post = Callable[[str, Options], Awaitable[None]]
 
 USERS = 1024
+_PROMPTS = ("prompt", "prompt_embeds", "messages")
 SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
 PENALTIES: Options = {"frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.1}
 TOP_P: Options = {"top_p": 0.9}
@@ -46,7 +52,7 @@ def _run(url: str, work: Callable[[Post], Awaitable[object]]) -> None:
                 async with http.post(path, json={"model": "m"} | body) as response:
                     text = await response.read()
                     if response.status != 200 or b'data: {"error' in text:
-                        options = {key: value for key, value in body.items() if key != "prompt"}
+                        options = {key: value for key, value in body.items() if key not in _PROMPTS}
                         raise RuntimeError(f"{response.status} {text[:300]!r} for {options}")
 
             await work(post)
@@ -137,9 +143,9 @@ def random_options(rng: random.Random, chance: float) -> Options:
     # The pretend GPU reads back no prompt token ids, and echoing their logprobs needs them.
     if "logprobs" in options:
         options.pop("echo", None)
-    if "structured_outputs" in options:
-        for key in ("allowed_token_ids", "min_tokens", "stop_token_ids", "bad_words"):
-            options.pop(key, None)
+    # A grammar needs some token that it can take: each single byte, and the end of the text.
+    if options.keys() >= {"structured_outputs", "allowed_token_ids"}:
+        options["allowed_token_ids"] += [*range(256), VOCAB - 1]
     return options
 
 
@@ -170,5 +176,144 @@ def fuzz(url: str, seed: int, waves: int = 40) -> None:
         await post("/v1/completions", {"prompt": "a beam"} | beams)
         talk = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 4, "logprobs": True}
         await post("/v1/chat/completions", talk | {"top_logprobs": rng.randint(0, 20)})
+
+    _run(url, work)
+
+
+@dataclass(frozen=True)
+class Features:
+    """What an engine's model and flags let its users do, beyond text."""
+
+    adapters: Sequence[str] = ()
+    # The traffic loads these, each under its folder's name.
+    later_adapters: Sequence[Path] = ()
+    speculation: bool = False
+    images: bool = False
+    thinking: bool = False
+    # The model's width, if it takes `prompt_embeds`.
+    embedding_width: int = 0
+
+
+class _VariedUsers:
+    """Each public method is one kind of traffic."""
+
+    def __init__(self, post: Post, features: Features, seed: int) -> None:
+        self._post, self._features, self._rng = post, features, random.Random(f"varied {seed}")
+        self._models = ["m", *features.adapters, *(path.name for path in features.later_adapters)]
+
+    async def _ask(self, prompt: object, tokens: int, options: Options | None = None) -> None:
+        body = {"model": self._rng.choice(self._models), "prompt": prompt, "max_tokens": tokens}
+        await self._post("/v1/completions", body | {"ignore_eos": True} | (options or {}))
+
+    def _length(self, most: int) -> int:
+        return round(most ** self._rng.random())
+
+    def _prompt(self, most: int) -> list[int]:
+        return _ids(self._rng, self._length(most))
+
+    def _options(self, chance: float) -> Options:
+        options = random_options(self._rng, chance)
+        if self._features.thinking and self._rng.random() < 2 * chance:
+            options["thinking_token_budget"] = self._rng.randint(0, 20)
+        return options
+
+    async def load_adapters(self) -> None:
+        for path in self._features.later_adapters:
+            await self._post("/v1/load_lora_adapter", {"lora_name": path.name, "lora_path": str(path)})
+
+    async def prompt_lengths(self) -> None:
+        """One at a time, so that a step has just that many tokens."""
+        lengths, size = list(range(1, 65)), 64.0
+        while size < CONTEXT * 0.7:
+            # Triton builds one kernel for multiples of 16, and another for the other numbers.
+            aligned = round(size * self._rng.uniform(1, 1.15) / 16) * 16
+            lengths += [aligned, aligned + self._rng.randint(1, 15)]
+            size *= 1.15 if size < 8192 else 1.5
+        self._rng.shuffle(lengths)
+        for length in lengths:
+            await self._ask(_ids(self._rng, length), 1)
+        await self._ask(_ids(self._rng, CONTEXT - self._rng.randint(9, 99)), 8)
+
+    async def batch_sizes(self) -> None:
+        """The last is more than the engine runs at once."""
+        for size in [*range(1, 10), 16, 32, 48, *self._rng.sample(range(10, 128), 6), 150]:
+            prompts = [self._prompt(self._rng.choice([4, 300])) for _ in range(size)]
+            await self._ask(prompts, 4 + size // 12, self._rng.choice(MIXES["heavy"]))
+
+    async def shared_prefixes(self) -> None:
+        for length in (16, 100, 1100, 2500, 9000):
+            prefix, model = _ids(self._rng, length), {"model": self._rng.choice(self._models)}
+            await self._ask(prefix, 2, model)
+            await self._ask(prefix, 2, model)
+            await self._ask(prefix + self._prompt(2000), 2, model)
+            await self._ask([prefix + self._prompt(200) for _ in range(self._rng.randint(2, 9))], 4, model)
+
+    async def prefills_beside_decodes(self) -> None:
+        for rows in (1, self._rng.randint(2, 15), self._rng.randint(17, 60)):
+            async with asyncio.TaskGroup() as tasks:
+                decodes = tasks.create_task(self._ask([self._prompt(200) for _ in range(rows)], 60))
+                while not decodes.done():
+                    await self._ask([self._prompt(10000) for _ in range(self._rng.randint(1, 2))], 2)
+
+    async def repetitive_prompts(self) -> None:
+        """An n-gram drafter proposes only where the text repeats."""
+        for rows in (1, 2, 5, 16, 37) if self._features.speculation else ():
+            prompts = [_ids(self._rng, self._rng.randint(2, 9)) * self._length(200) for _ in range(rows)]
+            await self._ask(prompts, 24, {"temperature": self._rng.choice([0, 0.8])})
+
+    async def options(self) -> None:
+        for _ in range(24):
+            groups = [[self._prompt(60) for _ in range(self._length(10))] for _ in range(self._length(4))]
+            await asyncio.gather(*(self._ask(group, 6, self._options(0.2)) for group in groups))
+        limits: list[Options] = [
+            {"min_tokens": 2},
+            {"min_tokens": 2, "stop_token_ids": _ids(self._rng, 3)},
+            {"bad_words": ["zz"]},
+            {"allowed_token_ids": [*range(256), VOCAB - 1]},
+        ]
+        for limit in limits:
+            await self._ask(self._prompt(60), 6, _structure(self._rng) | limit)
+
+    async def thinking_budgets(self) -> None:
+        for rows in (1, 3, 16, 21) if self._features.thinking else ():
+            await self._ask(["Why? <think>"] * rows, 8, {"thinking_token_budget": self._rng.randint(0, 6)})
+
+    async def prompt_embeds(self) -> None:
+        width = self._features.embedding_width
+        for lengths in ([1], [16], [333], [7, 64, 21], [1030]) if width else ():
+            embeds = {"prompt_embeds": [payloads.saved_tensor(length, width) for length in lengths]}
+            await asyncio.gather(self._ask(None, 4, embeds), self._ask(self._prompt(100), 4))
+
+    async def images(self) -> None:
+        async def show(sizes: Sequence[tuple[int, int]]) -> None:
+            urls = [payloads.png_url(*size, self._rng.randbytes(3)) for size in sizes]
+            parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+            message = {"role": "user", "content": [*parts, {"type": "text", "text": "What is this?"}]}
+            await self._post("/v1/chat/completions", {"messages": [message], "max_tokens": 3})
+
+        def some(count: int) -> list[tuple[int, int]]:
+            return [(30 + self._length(1200), self._rng.randint(30, 900)) for _ in range(count)]
+
+        if self._features.images:
+            for size in [(28, 28), (512, 512), (640, 480), (1920, 1080), (1600, 1600), *some(10)]:
+                await show([size])
+            await asyncio.gather(*(show(some(self._rng.randint(1, 3))) for _ in range(6)))
+
+
+def varied(url: str, features: Features, seed: int = 0) -> None:
+    """Many shapes of prompt and batch, for an engine of tests/rigs/families.py."""
+
+    async def work(post: Post) -> None:
+        users = _VariedUsers(post, features, seed)
+        await users.load_adapters()
+        await users.prompt_lengths()
+        await users.batch_sizes()
+        await users.shared_prefixes()
+        await users.prefills_beside_decodes()
+        await users.repetitive_prompts()
+        await users.options()
+        await users.thinking_budgets()
+        await users.prompt_embeds()
+        await users.images()
 
     _run(url, work)

@@ -33,6 +33,7 @@ def _redirect_sleep_copies():
 
 def _patch(runner):
     sample_tokens = runner.sample_tokens
+    rng = np.random.default_rng(0)
 
     def wrapped(grammar):
         state = runner.execute_model_state
@@ -43,16 +44,32 @@ def _patch(runner):
         # One token for each request, except those still in the middle of their prompt.
         seen = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
         output.num_sampled_tokens_np[:] = seen >= batch.prefill_len_np
-        # The token is 0, or under a grammar the lowest one that it allows.
+        if batch.num_draft_tokens_per_req is not None:
+            _accept_drafts(output, batch.num_draft_tokens_per_req, rng)
         if grammar is not None:
-            for req_id, mask in zip(
-                grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=True
-            ):
-                allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
-                row, token = batch.req_ids.index(req_id), int(allowed.argmax())
-                output.sampled_token_ids[row, 0] = token
-                if output.logprobs_tensors is not None:
-                    output.logprobs_tensors.logprob_token_ids[row, 0] = token
+            _obey_grammar(output, batch, grammar)
         return output
 
     runner.sample_tokens = wrapped
+
+
+def _accept_drafts(output, drafts, rng):
+    """Every draft slot is taken as filled, and a random number of them as right."""
+    output.num_sampled_tokens_np *= 1 + rng.integers(drafts + 1)
+    if output.num_drafted_tokens_per_req_np is not None:
+        output.num_drafted_tokens_per_req_np[:] = drafts
+        output.num_verified_tokens_per_req_np[:] = drafts
+
+
+def _obey_grammar(output, batch, grammar):
+    """The token is 0, or under a grammar the lowest one that it allows. No draft is accepted there."""
+    ids = grammar.structured_output_request_ids
+    # With speculation a request has a mask for each draft position too. Its first is for the next token.
+    masks = grammar.grammar_bitmask[:: len(grammar.grammar_bitmask) // len(ids)]
+    for req_id, mask in zip(ids, masks, strict=True):
+        allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
+        row, token = batch.req_ids.index(req_id), int(allowed.argmax())
+        output.sampled_token_ids[row, 0] = token
+        output.num_sampled_tokens_np[row] = min(output.num_sampled_tokens_np[row], 1)
+        if output.logprobs_tensors is not None:
+            output.logprobs_tensors.logprob_token_ids[batch.cu_num_logits_np[row], 0] = token
