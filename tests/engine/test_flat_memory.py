@@ -1,6 +1,5 @@
 """The official vLLM on the pretend GPU. Every count is read from torch by the rig's own probe."""
 
-import contextlib
 import json
 import os
 import re
@@ -12,26 +11,17 @@ import pytest
 
 from glowplug_plugin import kernel_builder
 from tests.rigs import traffic
+from tests.rigs.counts import NOTHING, counting
 from tests.rigs.engine import LLAMA, PROBE, Engine, caches_in, fetch, steps_of
 from tests.rigs.paths import REPO, RIGS
 
 pytestmark = pytest.mark.usefixtures("gpu_rig")
-NOTHING = {"allocs": 0, "retries": 0, "compiles": [], "loads": []}
-
-
-@contextlib.contextmanager
-def counting(engine):
-    before, change = engine.probe(), {}
-    yield change
-    after = engine.probe()
-    change |= {key: after[key] - before[key] for key in ("allocs", "retries")}
-    change |= {key: after[key][len(before[key]) :] for key in ("compiles", "loads")}
-    print(change)
 
 
 def ramped(engine, mix):
     with counting(engine) as change:
         traffic.ramp(engine.url, mix)
+    print(change)
     return change
 
 
@@ -39,6 +29,7 @@ def fuzzed(engine, seeds=range(5)):
     with counting(engine) as change:
         for seed in seeds:
             traffic.fuzz(engine.url, seed)
+    print(change)
     return change
 
 

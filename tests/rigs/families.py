@@ -2,11 +2,12 @@
 
 with FAMILIES["moe"].engine(folder) as engine:
     engine.wait_ready()
-    traffic.varied(engine.url, FAMILIES["moe"].features)
+    change = FAMILIES["moe"].serve_users(engine)
 """
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +15,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tests.rigs import family_configs as configs
-from tests.rigs import payloads
-from tests.rigs.engine import PROBE, Engine
+from tests.rigs import payloads, traffic
+from tests.rigs.counts import Change, counting
+from tests.rigs.engine import PROBE, Engine, fetch
 from tests.rigs.family_configs import Json
 from tests.rigs.paths import CACHE, MODELS
 from tests.rigs.traffic import Features
@@ -98,10 +100,25 @@ class Family:
         self, folder: Path, *, agent: Literal["run", "sidecar"] | None = "run", **options: Any
     ) -> Engine:
         """It keeps the compile caches of earlier starts. Like a first pod, it has no records of kernels."""
-        root = CACHE / "gpu/state/families" / self.name
+        root = CACHE / "gpu/state/families"
         shutil.rmtree(root / "glowplug", ignore_errors=True)
         env = {"VLLM_CACHE_ROOT": str(root), **self.env}
         return Engine(folder, "gpu", self.args(), agent=agent, env=env, **options)
+
+    def serve_users(self, engine: Engine, seed: int = 0) -> Change:
+        """Sends varied traffic, and returns what the probe counted. Raises if the row shows nothing."""
+        accepted = _accepted_drafts(engine)
+        with counting(engine) as change:
+            traffic.varied(engine.url, self.features, seed)
+        if not re.search(self.evidence, engine.log):
+            raise RuntimeError(f"vLLM's log has no line like `{self.evidence}`.")
+        if self.features.speculation and _accepted_drafts(engine) == accepted:
+            raise RuntimeError("vLLM accepted no draft token.")
+        return change
+
+
+def _accepted_drafts(engine: Engine) -> list[str]:
+    return re.findall(r"\nvllm:spec_decode_num_accepted_tokens_total.*", fetch(f"{engine.url}/metrics")[1])
 
 
 def _speculation(method: str, **fields: Any) -> list[str]:

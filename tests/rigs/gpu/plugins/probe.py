@@ -2,7 +2,14 @@
 
 Start vLLM with `--worker-extension-cls probe.Probe` and VLLM_SERVER_DEV_MODE=1, then POST
 `{"method": "probe_read"}` to /collective_rpc. It works on a real GPU too.
+
+Compilers other than Triton are not hooked. Their work is seen where it ends up: as a kernel in the
+pretend driver, or as a library in this process.
 """
+
+import ctypes
+import sys
+from pathlib import Path
 
 import torch
 import triton
@@ -10,6 +17,7 @@ import triton
 MIB = 1 << 20
 compiles = []
 loads = []
+libraries = {}
 held = []
 
 
@@ -29,6 +37,25 @@ def _count_compiles():
 _count_compiles()
 
 
+def _driver_loads():
+    """The kernels that anybody has put on the pretend GPU. A real driver keeps no such list."""
+    names = getattr(ctypes.CDLL(None), "fakecuda_kernel_names", None)
+    if names is None:
+        return []
+    names.restype = ctypes.c_char_p
+    return names().decode().splitlines()
+
+
+def _built_libraries():
+    """The mapped code that was not installed, in the order first seen. FlashInfer's modules are such."""
+    installed = (sys.prefix, sys.base_prefix, "/usr/", "/lib")
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        _, permissions, *_, path = line.split(maxsplit=5)
+        if "x" in permissions and ".so" in path and ("jit_cache" in path or not path.startswith(installed)):
+            libraries[path.removesuffix(" (deleted)")] = None
+    return [Path(path).name for path in libraries]
+
+
 class Probe:
     def probe_read(self):
         stats = torch.cuda.memory_stats_as_nested_dict()
@@ -42,6 +69,8 @@ class Probe:
             "ooms": stats["num_ooms"],
             "compiles": compiles + ["torch.compile"] * torch._dynamo.utils.counters["frames"]["total"],
             "loads": loads,
+            "driver_loads": _driver_loads(),
+            "libraries": _built_libraries(),
         }
 
     def probe_flush(self):
