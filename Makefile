@@ -92,10 +92,13 @@ test-gpu-engine: setup ## The warm-up and flat memory on a real GPU, with the `v
 # GPU=real uses the `vllm` on PATH and the machine's own GPU.
 GPU ?= pretend
 
-bench: bench-startup bench-strategies bench-cost bench-rewarm bench-first-request bench-drift bench-scale bench-check bench-help bench-stop bench-transfer ## Run every benchmark
+bench: bench-startup bench-models bench-strategies bench-cost bench-rewarm bench-first-request bench-drift bench-scale bench-check bench-help bench-stop bench-transfer ## Run every benchmark
 
 bench-startup: rig-gpu ## Time to Ready of stock, a first and a second pod: make bench-startup PARTS="stock second"
 	$(BIN)/python -m benchmarks.startup $(PARTS)
+
+bench-models: rig-gpu ## Kernels and allocations after Ready, by model family: make bench-models ROWS="moe fp8" SIDES=glowplug
+	$(BIN)/python -m benchmarks.models $(if $(ROWS),--rows $(ROWS)) $(if $(SIDES),--sides $(SIDES)) $(if $(SEED),--seed $(SEED))
 
 bench-strategies: setup ## Five ways to warm vLLM, side by side
 	$(BIN)/python -m benchmarks.strategies --gpu $(GPU)
@@ -133,7 +136,7 @@ soak: rig-gpu ## Twenty minutes of healthy traffic, in which no verdict may appe
 chaos: setup ## Fifteen minutes of seeded faults under streaming traffic: make chaos SEED=1
 	$(BIN)/python -m benchmarks.chaos --seed $(or $(SEED),1)
 
-.PHONY: bench-startup bench-drift bench-scale bench-check bench-help bench-stop bench-transfer soak chaos
+.PHONY: bench-startup bench-models bench-drift bench-scale bench-check bench-help bench-stop bench-transfer soak chaos
 .PHONY: test-slow test-gpu test-gpu-engine bench bench-strategies bench-cost bench-rewarm bench-first-request
 .PHONY: help setup lock rig-cpu rig-gpu test test-lane-engine test-lane-local test-lane-cluster check format test-unit test-unit-py313 test-engine
 
