@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from glowplug_agent.engine.http import Address, RequestError
+from glowplug_agent.warmup.messages import AUDIO_REMEDY, lacks_decoder
 from glowplug_cli.check import paths, verdict
 from glowplug_cli.check.paths import Path, Target
 from glowplug_cli.check.server import CheckError, Server
@@ -35,6 +36,8 @@ class _Run:
     def __init__(self, server: Server, repeats: int, progress: Progress) -> None:
         self._server, self._repeats, self._progress = server, repeats, progress
         self.taken: list[tuple[Path, Timing]] = []
+        # What the server said, and the remedy, if it cannot decode sound.
+        self.no_decoder = ""
 
     @property
     def timings(self) -> list[Timing]:
@@ -49,7 +52,10 @@ class _Run:
                 for _ in range(0 if path.left_out else 1 + self._repeats):
                     timing.milliseconds.append(await self._server.time(path.request()))
             except RequestError as error:
-                if (error.is_refusal or error.status == FORBIDDEN) and not timing.milliseconds:
+                if lacks_decoder(error) and not timing.milliseconds:
+                    timing.skipped = f"{printable(str(error))}. {AUDIO_REMEDY}"
+                    self.no_decoder = timing.skipped
+                elif (error.is_refusal or error.status == FORBIDDEN) and not timing.milliseconds:
                     timing.skipped = printable(str(error))
                 else:
                     timing.failed = printable(str(error))
@@ -79,6 +85,8 @@ async def check(address: Address, tls: ssl.SSLContext, options: Options, progres
             await run.take(rest, len(run.taken) + len(rest))
             if verdict.is_close(run.timings):
                 await run.measure_noise()
+            if run.no_decoder and not any(timing.later for timing in run.timings):
+                problem = f"{run.no_decoder}."
         except CheckError as error:
             problem = printable(str(error))
     return verdict.judge(address.url, model and printable(model), run.timings, problem)

@@ -9,6 +9,7 @@ from typing import Any
 from glowplug_agent.api.config import Step
 from glowplug_agent.engine import requests
 from glowplug_agent.engine.http import Request
+from glowplug_agent.engine.media import wav
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,22 @@ def _chat_request(model: str, content: Any = requests.TEXT, **options: Any) -> R
     return replace(plain, fallbacks=(replace(plain, body=body),))
 
 
+def _new_clip() -> bytes:
+    """A second of sound that vLLM has not cached, at a rate that it has to resample."""
+    return wav(1, 22050, secrets.randbits(32))
+
+
+def _speech_request(make: Callable[..., Request], model: str, **options: Any) -> Request:
+    return make(model, _new_clip(), **options)
+
+
 def openers(target: Target) -> list[Path]:
     """The first paths to time. Their answers show what else to send, without warming anything unmeasured."""
     model = target.model
     return [
         Path(Step.COMPLETIONS, partial(requests.completion, model)),
         Path(Step.CHAT, partial(_chat_request, model)),
+        Path(Step.TRANSCRIPTION, partial(_speech_request, requests.transcription, model)),
     ]
 
 
@@ -51,7 +62,11 @@ def followers(target: Target, answered: Collection[str]) -> list[Path]:
     """The remaining paths, given which of the `openers` were answered."""
     if not answered:
         return _pooling(target)
-    return [*_options(target, answered), *(_chat(target.model) if Step.CHAT in answered else ())]
+    return [
+        *(_options(target, answered) if Step.COMPLETIONS in answered or Step.CHAT in answered else ()),
+        *(_chat(target.model) if Step.CHAT in answered else ()),
+        *(_speech(target.model) if Step.TRANSCRIPTION in answered else ()),
+    ]
 
 
 def _options(target: Target, answered: Collection[str]) -> Iterator[Path]:
@@ -85,6 +100,18 @@ def _chat(model: str) -> list[Path]:
         Path(Step.MESSAGES, partial(requests.message, model)),
         Path(Step.TOOL_CALLS, partial(_chat_request, model, **requests.TOOLS)),
         Path(Step.IMAGES, lambda: _chat_request(model, requests.image(224, 224, next(shades)))),
+        Path(Step.VIDEO, lambda: _chat_request(model, requests.video(224, 224, 4, secrets.randbits(24)))),
+        Path(Step.AUDIO, lambda: _chat_request(model, requests.audio(_new_clip()))),
+    ]
+
+
+def _speech(model: str) -> list[Path]:
+    ask = partial(_speech_request, requests.transcription, model)
+    return [
+        Path("speech-stream", partial(ask, **requests.SPEECH_STREAM)),
+        Path("language-detection", partial(ask, language=None)),
+        Path("timestamps", partial(ask, **requests.TIMESTAMPS)),
+        Path(Step.TRANSLATION, partial(_speech_request, requests.translation, model)),
     ]
 
 

@@ -25,7 +25,10 @@ PENALTIES: Options = {"frequency_penalty": 0.5, "presence_penalty": 0.5, "repeti
 STREAM: Options = {"stream": True, "stream_options": {"include_usage": True}}
 # Options of the speech routes.
 SPEECH_STREAM: Options = {"stream": True, "stream_include_usage": True}
-TIMESTAMPS: Options = {"response_format": "verbose_json"}
+# They have no `ignore_eos`. At this temperature an answer seldom ends early.
+ENDLESS: Options = {"temperature": 2}
+# vLLM answers 500 if it is to find timestamps in an answer that ended at once.
+TIMESTAMPS: Options = {"response_format": "verbose_json"} | ENDLESS | SEEDED
 
 
 def _schema(field: str) -> Options:

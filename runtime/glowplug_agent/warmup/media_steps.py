@@ -24,8 +24,6 @@ CHUNK_SECONDS = 29
 MAX_CHUNKS = 20
 # The engine's work is the same at any rate, and a low one keeps a clip of minutes small.
 LONG_CLIP_RATE = 1000
-# The speech routes have no `ignore_eos`. At this temperature an answer seldom ends early.
-ENDLESS: Options = {"temperature": 2}
 # Room for the tokens that tell the model its task and the language.
 SPEECH_PROMPT_TOKENS = 16
 # The context that `varied` allows for each image or clip of a chat.
@@ -115,9 +113,9 @@ def speech_options(engine: Engine) -> PlannedStep:
     """Timestamps, which use logprobs, and sampling. A model that also generates has other steps for that."""
     _need_speech(engine)
     most = min(largest_batch(engine), 2 if engine.cpu else MAX_CHUNKS)
-    # vLLM answers 500 if it is to find timestamps in an answer that ended at once.
-    timestamps = requests.TIMESTAMPS | ENDLESS | SEEDED
-    actions: list[Action] = [_long_clip(engine, count, **timestamps) for count in sorted({1, min(2, most)})]
+    actions: list[Action] = [
+        _long_clip(engine, count, **requests.TIMESTAMPS) for count in sorted({1, min(2, most)})
+    ]
     if only_transcribes(engine):
         options = _sampling_options(engine)
         # On the CPU each request costs a slow pass of the encoder, and the last has every option.
@@ -135,7 +133,7 @@ def speech_batch(engine: Engine, count: int) -> Action:
     """
     need(not engine.cpu, "A batch of clips is slow on the CPU, which has no arena to size.")
     length = max(1, min(64, engine.max_model_len - SPEECH_PROMPT_TOKENS))
-    options = _sampling_options(engine)[-1] | ENDLESS | {"max_completion_tokens": length}
+    options = _sampling_options(engine)[-1] | requests.ENDLESS | {"max_completion_tokens": length}
     whole, rest = divmod(count, MAX_CHUNKS)
     clips = [_long_clip(engine, MAX_CHUNKS, **options)] * whole if whole else []
     return Together([*clips, *([_long_clip(engine, rest, **options)] if rest else [])])

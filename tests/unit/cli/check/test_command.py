@@ -11,9 +11,11 @@ from click.testing import CliRunner
 from glowplug_cli.check import server
 from glowplug_cli.main import main
 from tests.rigs.engine import free_port
+from tests.rigs.standin import read_form
 
 KEY = "k-0123456789"
 GENERATION = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
+SPEECH = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 
 class Vllm:
@@ -41,17 +43,22 @@ class Vllm:
             return web.json_response({"data": [{"id": "adapter", "parent": "m"}, {"id": self.model}]})
         if request.path not in self.routes:
             return web.json_response({"detail": "Not Found"}, status=404)
-        body = await request.json()
+        body = await (read_form(request) if request.path in SPEECH else request.json())
         self.bodies.append(body)
         if (fault := self.fault(request.path, body)) == "hang":
             await asyncio.Event().wait()
+        if isinstance(fault, web.Response):
+            return fault
         if fault:
             return web.json_response({"error": {"message": f"\x1b[2J[red]{given}"}}, status=fault)
         self.now += 0.05 + sum(self.cold.pop(name) for name in [*body, request.path] if name in self.cold)
         cached = [str(body.get("response_format")), f"{body.get('cache_salt')}"]
-        for thing in cached + [str(body.get("messages"))] * ("image_url" in str(body)):
+        media = any(kind in str(body.get("messages")) for kind in ("_url", "input_audio"))
+        for thing in cached + [str(body.get("messages"))] * media + [str(body.get("file"))]:
             self.now += 0.4 * (thing not in self.seen and thing != "None")
             self.seen.add(thing)
+        if request.path in SPEECH:
+            return web.json_response({"text": ""})
         return web.json_response({"usage": {"completion_tokens": 2, "total_tokens": 9}})
 
 
@@ -85,14 +92,14 @@ def test_cold_paths_are_named_and_a_second_check_finds_them_warm(vllm):
 
 def test_no_cache_makes_later_requests_faster_than_the_first(vllm):
     report = json.loads(check("--json", vllm.url).stdout)
-    assert len(report["paths"]) == 15
+    assert len(report["paths"]) == 18
     assert [path["name"] for path in report["paths"] if path["firstMs"] != path["laterMs"]] == []
     assert len({body["cache_salt"] for body in vllm.bodies}) == len(vllm.bodies)
 
 
 def test_it_is_gentle_and_stays_on_one_connection(vllm):
     assert check(vllm.url).exit_code == 0
-    assert (len(vllm.bodies), len(vllm.connections)) == (90, 1)
+    assert (len(vllm.bodies), len(vllm.connections)) == (102, 1)
     assert {body.get("max_tokens") or body["max_output_tokens"] for body in vllm.bodies} == {2}
     assert {body["model"] for body in vllm.bodies} == {"m"}
     assert not any(isinstance(body.get("prompt"), list) for body in vllm.bodies)
@@ -106,7 +113,7 @@ def test_a_close_call_is_settled_by_more_samples_of_the_noise(vllm):
 
     vllm.fault = stall_twice
     assert check(vllm.url).exit_code == 0
-    assert len(vllm.bodies) == 190
+    assert len(vllm.bodies) == 202
 
 
 @pytest.mark.parametrize("metrics", ["vllm:num_requests_running 0\nvllm:spec_decode_num_drafts 0", "other 1"])
@@ -230,7 +237,7 @@ def test_json_is_printed_even_when_nothing_answers():
 def test_progress_goes_to_a_terminals_standard_error(vllm):
     result = check("--json", vllm.url, FORCE_COLOR="1", TERM="xterm")
     assert json.loads(result.stdout)["verdict"] == "warm"
-    assert "14/15" in result.stderr
+    assert "17/18" in result.stderr
 
 
 def test_chat_only_server_whose_template_wants_a_system_message_is_timed(vllm):
@@ -238,3 +245,29 @@ def test_chat_only_server_whose_template_wants_a_system_message_is_timed(vllm):
     vllm.fault = lambda _, body: 400 if body["messages"][0]["role"] != "system" else None
     code, found = verdicts(vllm.url)
     assert (code, found["chat"], found["logprobs"]) == (1, "warm", "cold")
+
+
+def test_server_that_only_transcribes_is_timed_with_a_new_clip_each_time(vllm):
+    vllm.routes, vllm.cold = SPEECH, {"response_format": 4}
+    code, found = verdicts(vllm.url)
+    warm = {name for name in found if found[name] == "warm"}
+    assert (code, found["timestamps"]) == (1, "cold")
+    assert warm == {"transcription", "speech-stream", "language-detection", "translation"}
+    assert len({body["file"] for body in vllm.bodies}) == len(vllm.bodies)
+
+
+def test_speech_server_with_no_audio_decoder_is_told_the_remedy(vllm):
+    vllm.routes = SPEECH
+    vllm.fault = lambda *_: web.json_response({"error": "Invalid or unsupported audio file."}, status=400)
+    result = check("--json", vllm.url)
+    assert (result.exit_code, "pip install 'vllm[audio]'" in json.loads(result.stdout)["message"]) == (
+        2,
+        True,
+    )
+
+
+def test_chat_server_with_no_audio_decoder_can_still_be_warm(vllm):
+    missing = {"error": "Please install vllm[audio] for audio support"}
+    vllm.fault = lambda _, body: "input_audio" in str(body) and web.json_response(missing, status=500)
+    code, found = verdicts(vllm.url)
+    assert (code, found["audio"], found["video"]) == (0, "skipped", "warm")
