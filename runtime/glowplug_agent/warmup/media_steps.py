@@ -19,7 +19,7 @@ from glowplug_agent.warmup.needs import need, need_chat, need_generation
 # A rate that vLLM has to resample.
 CD_RATE = 44100
 # vLLM cuts a long clip into chunks of 29 to 30 s, and hands the engine all of them at once.
-CHUNK_SECONDS = 29
+CHUNK_SECONDS = 30
 # vLLM refuses a clip of more than ten minutes.
 MAX_CHUNKS = 20
 # The engine's work is the same at any rate, and a low one keeps a clip of minutes small.
