@@ -66,6 +66,9 @@ _WEIGHTS = ("models--*", "*.safetensors", "*.gguf", "*.pt", "*.pth", "*.ckpt", "
 # vLLM writes its variables here for debugging. In 0.22 the API key is among them.
 _SECRETS = ("cache_key_factors.json",)
 _LEFT_OUT = re.compile("|".join(map(fnmatch.translate, _SCRATCH + _WEIGHTS + _SECRETS)))
+# No compiler fills these caches. The files are the CUDA driver's index, and TileLang's unfinished entries.
+_NO_KERNELS = (RECORDS, "model-infos")
+_NO_KERNEL = re.compile(r"^cuda/index$|/\.staging/")
 
 # torch.compile's cache has a folder for each configuration, at its top and again in this folder.
 _AOT = "torch_aot_compile"
@@ -135,9 +138,28 @@ def files_of(folders: Mapping[str, str]) -> dict[str, list[File]]:
     return found
 
 
-def _walk(name: str, root: str, roots: set[str]) -> Iterator[File]:
+def written_since(folders: Mapping[str, str], since: float) -> Iterator[tuple[str, File]]:
+    """Yields the files that compilers have added since that Unix time, each with its cache's name."""
+    roots = set(folders.values())
+    for root, name in {root: name for name, root in reversed(list(folders.items()))}.items():
+        if name not in _NO_KERNELS:
+            files = (file for file in _walk(name, root, roots, since) if file.mtime >= since)
+            yield from ((name, file) for file in files if not _NO_KERNEL.search(file.name))
+
+
+def _has_changed(folder: str, since: float) -> bool:
+    try:
+        return Path(folder).stat().st_mtime >= since
+    except OSError:
+        return False
+
+
+def _walk(name: str, root: str, roots: set[str], since: float = 0) -> Iterator[File]:
+    """With `since`, it leaves out the folders that have had no new file since then."""
     for parent, folders, files in os.walk(root):
         folders[:] = [f for f in folders if not _LEFT_OUT.match(f) and f"{parent}/{f}" not in roots]
+        if since and not _has_changed(parent, since):
+            continue
         for file in files:
             path = Path(parent, file)
             try:

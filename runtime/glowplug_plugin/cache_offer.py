@@ -1,5 +1,6 @@
 """Packs the compile caches for the pod's siblings, in a child process of a worker."""
 
+import contextlib
 import fcntl
 import os
 import subprocess
@@ -12,6 +13,7 @@ from glowplug_plugin import cache_archive, cache_files, cache_folders
 from glowplug_plugin.cache_files import Archive, CacheError, Offered, Packed, Start
 from glowplug_plugin.cache_folders import File
 from glowplug_plugin.channel import DIR_ENV
+from glowplug_plugin.own_writes import WRITES
 
 # The base leaves this much of what a pod takes to what its siblings learn.
 MAX_LEARNED_BYTES = 256 << 20
@@ -31,7 +33,15 @@ def pack(command: dict[str, Any]) -> None:
         cwd=Path(__file__).parents[1],
         stdin=subprocess.DEVNULL,
     )
-    threading.Thread(target=child.wait, name="glowplug-pack", daemon=True).start()
+    threading.Thread(target=_reap, args=(child,), name="glowplug-pack", daemon=True).start()
+
+
+def _reap(child: "subprocess.Popen[bytes]") -> None:
+    """The child's writes become this process's as it is waited for, and must not pass for a compiler's."""
+    with contextlib.suppress(OSError):
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    with WRITES.explained():
+        child.wait()
 
 
 def run_job(folder: Path, job: str, *, share: bool) -> None:

@@ -4,13 +4,24 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from glowplug_plugin import cache_offer, cache_restore, host, safe_hooks, startup_errors, vllm_hooks
+from glowplug_plugin import (
+    cache_folders,
+    cache_offer,
+    cache_restore,
+    host,
+    safe_hooks,
+    startup_errors,
+    vllm_hooks,
+    vllm_memory,
+)
 from glowplug_plugin.arena import Arena
+from glowplug_plugin.cache_watch import CacheWatch
 from glowplug_plugin.channel import DIR_ENV, OWN_ID, POD_IPS_ENV, REPORT_SECONDS, Report, Reporter
 from glowplug_plugin.compiles import Compiles
 from glowplug_plugin.kernels import Kernels
@@ -92,6 +103,7 @@ class Server(Reporter):
             "begun": self._counter.begun,
             "failed": self._counter.failed,
             "stuck_seconds": stuck,
+            "accounted": safe_hooks.attempt("cache sizes", vllm_memory.of_server, self._client),
         }
 
 
@@ -112,7 +124,11 @@ class Core(Reporter):
         self.notify()
 
     def report(self) -> Report:
-        return {"asleep": vllm_hooks.is_asleep(self._core), "pauses": self._pauses}
+        return {
+            "asleep": vllm_hooks.is_asleep(self._core),
+            "pauses": self._pauses,
+            "accounted": safe_hooks.attempt("cache sizes", vllm_memory.of_core, self._core),
+        }
 
 
 class SharedBatches:
@@ -184,10 +200,17 @@ class Worker(Reporter):
             self._breakdown = safe_hooks.attempt("graph hook", MemoryBreakdown, worker, self._allocator)
         safe_hooks.attempt("Triton listener", self._compiles.count_sources)
         self._kernels = safe_hooks.attempt("kernel records", Kernels, worker, self._compiles, self.notify)
+        self._engine_caches = vllm_memory.WorkerCaches(worker)
+        # Now, since vLLM points the caches' variables elsewhere as it compiles.
+        folders = safe_hooks.attempt(
+            "cache folders", lambda: cache_folders.resolve(os.environ, sys.argv[1:])[0]
+        )
+        self._cache_watch = CacheWatch(folders or {}, self._compiles)
         vllm_hooks.on_captured(worker, self._captured)
         self._start = safe_hooks.attempt("start reporter", Start, self._times, self._tell_kernels)
 
     def _tell_kernels(self, command: Report) -> None:
+        self._cache_watch.obey(command)
         if self._kernels:
             self._kernels.obey(command)
 
@@ -207,6 +230,7 @@ class Worker(Reporter):
             peak = self._facts["engine_peak_bytes"]
             self._arena = Arena(self._allocator, peak, vllm_hooks.output_streams(worker))
         self._compiles.watch()
+        safe_hooks.attempt("cache watch", self._cache_watch.start)
         safe_hooks.attempt("flush hook", vllm_hooks.on_flush, worker, self._flushed)
         safe_hooks.attempt("step hook", vllm_hooks.on_step, worker, self._before_step, self._step_failed)
         self.start()
@@ -256,7 +280,10 @@ class Worker(Reporter):
         self._arenas += 1
 
     def report(self) -> Report:
+        safe_hooks.attempt("cache sizes", self._engine_caches.before_sample)
         counters = self._allocator and safe_hooks.attempt("sample", self._allocator.read)
+        sample = {**host.sample(), "allocator": counters}
+        accounted = safe_hooks.attempt("cache sizes", self._engine_caches.after_sample)
         split = counters and self._breakdown and safe_hooks.attempt("split", self._breakdown.report, counters)
         return {
             **self._facts,
@@ -271,9 +298,11 @@ class Worker(Reporter):
             "flushes": self._flushes,
             "compiles": self._compiles.count,
             "recent_compiles": list(self._compiles.recent),
+            "unseen_compilers": sorted(self._compiles.unseen),
             "arenas": self._arenas,
             "arena": self._arena_report,
             "crash": self._crash,
             "room_bytes": self._room,
-            "sample": {**host.sample(), "allocator": counters},
+            "sample": sample,
+            "accounted": accounted,
         }

@@ -4,7 +4,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from glowplug_agent.api.status import MemorySplit, Outcome, Phase, Point, StepReport, WarmupReport, Worker
+from glowplug_agent.api.status import (
+    LateCompile,
+    MemorySplit,
+    Outcome,
+    Phase,
+    Point,
+    StepReport,
+    WarmupReport,
+    Worker,
+)
 from glowplug_agent.api.status import Status as Report
 from glowplug_agent.warmup.messages import size as size
 from glowplug_cli.status.model import Drift, LastRepair, Overview, PodView, Workload
@@ -111,6 +120,11 @@ def notable_steps(report: WarmupReport) -> list[StepReport]:
     return [step for step in report.steps if step in slowest + proved or step.outcome in odd]
 
 
+def _late_name(late: LateCompile) -> str:
+    """An older agent names no compiler, and torch.compile's is in the name already."""
+    return late.name if late.name.startswith(late.compiler) else f"{late.compiler}: {late.name}"
+
+
 def _late_origins(worker: Worker) -> str:
     """Tells late builds from late loads. The agent lists only the latest, and an older one cannot tell."""
     origins = [each.built for each in worker.late_compiles if each.built is not None]
@@ -127,7 +141,7 @@ def problems(report: Report) -> list[str]:
         found.append(f"The engine hung, and was restarted {counted(report.hangs, 'time')}.")
     for worker in report.workers:
         if worker.late_compile_count:
-            names = ", ".join(dict.fromkeys(each.name for each in worker.late_compiles[-3:]))
+            names = ", ".join(dict.fromkeys(map(_late_name, worker.late_compiles[-3:])))
             late, where = counted(worker.late_compile_count, "compile"), worker_name(worker, report)
             found.append(f"{late} since Ready on {where}{names and f' ({names})'}.{_late_origins(worker)}")
     if any(worker.late_compile_count for worker in report.workers) and report.phase is not Phase.OBSERVING:

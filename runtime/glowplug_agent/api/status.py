@@ -53,18 +53,32 @@ class Host(Model):
     limit_bytes: int | None = None
 
 
+class Accounted(Model):
+    """What vLLM holds in caches whose size it tells. Each counts only up to its capacity."""
+
+    # The worker's encoder cache, which is a part of `Allocator.allocated_bytes`.
+    device_bytes: int = 0
+    # The caches of all the container's processes, which are a part of `Host.used_bytes`.
+    host_bytes: int = 0
+    # What those of them that are in use hold once they are full.
+    host_capacity_bytes: int = 0
+
+
 class Sample(Model):
     host_rss_bytes: int
     # None where the control group cannot be read.
     host: Host | None = None
     # None on a device that has no CUDA allocator.
     allocator: Allocator | None = None
+    # None while those caches are empty.
+    accounted: Accounted | None = None
 
 
 class Growth(Model):
     """How the floor of one kind of memory has risen. The floor is its minimum over the last 30 s.
 
-    A rise counts only as far as the memory has not fallen again since.
+    A rise counts only as far as the memory has not fallen again since. It leaves out `Sample.accounted`,
+    unless the host's caches would not fit under its limit. `floor_bytes` never does.
     """
 
     floor_bytes: int = 0
@@ -193,6 +207,8 @@ class LateCompile(Model):
     seconds: float
     # True if the compiler ran, false if the kernel came from a disk cache. None if that is not known.
     built: bool | None = None
+    # Such as `Triton` or `FlashInfer`. One that was found by its file has that as its name, and 0 seconds.
+    compiler: str = ""
 
 
 class Kernels(Model):
@@ -272,6 +288,8 @@ class Worker(Model):
     # How many kernels were compiled since the pod first became Ready, and the latest of them.
     late_compile_count: int = 0
     late_compiles: list[LateCompile] = Field(default_factory=list)
+    # Compilers that are in use, and whose builds or loads cannot all be seen.
+    unseen_compilers: list[str] = Field(default_factory=list)
     # None without Triton, or if its version does not tell a build from a load.
     kernels: Kernels | None = None
     # How torch.compile got the model's graphs: `Built` or `Loaded`. Empty if it is off.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from glowplug_agent.api.status import Accounted
 from glowplug_agent.engine.plugin_reports import (
     REPORT,
     CoreReport,
@@ -81,7 +82,7 @@ class EngineProcesses:
             report = Envelope.model_validate_json(data)
             report.errors = report.errors or ["The plugin sent a report that the agent cannot read."]
             if known := self._processes.get(writer):
-                known.report = known.report.model_copy(update=report.model_dump())
+                known.report = known.report.model_copy(update=report.model_dump(exclude={"accounted"}))
                 self._notify()
                 return
         if isinstance(report, StartReport):
@@ -94,7 +95,18 @@ class EngineProcesses:
         self._processes[writer] = _Process(report, time.monotonic())
         self._notify()
         if isinstance(report, WorkerReport):
+            report.sample.accounted = self._accounted(report)
             self.on_worker(report)
+
+    def _accounted(self, worker: WorkerReport) -> Accounted | None:
+        """The worker's caches on its device, and every process's on the host, whose memory they share."""
+        caches = [p.report.accounted for p in self._processes.values() if p.report.accounted]
+        total = Accounted(
+            device_bytes=worker.accounted.device_bytes if worker.accounted else 0,
+            host_bytes=sum(each.host_bytes for each in caches),
+            host_capacity_bytes=sum(each.host_capacity_bytes for each in caches),
+        )
+        return total if total.device_bytes or total.host_bytes else None
 
     def _notify(self) -> None:
         self._changed.set()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, SecretStr, TypeAdapter, model_validator
 
 from glowplug_agent.api import unwarmable
-from glowplug_agent.api.status import Graphs, Kernels, MemorySplit, Sample
+from glowplug_agent.api.status import Accounted, Graphs, Kernels, MemorySplit, Sample
 from glowplug_agent.api.unwarmable import Obstacle, Outcome
 
 
@@ -78,6 +78,8 @@ class Envelope(BaseModel):
     id: str
     answered: int
     errors: list[str]
+    # The caches of this process alone. A worker's sample gets those of the whole container.
+    accounted: Accounted | None = None
 
 
 class ServerReport(Envelope):

@@ -3,15 +3,19 @@
 Memory jumps up in each step and falls back after it, so one sample says little. The floor is the minimum over
 the last 30 s: what stays in use between steps. Load leaves it flat, and a leak raises it steadily. The agent
 works it out from a sample each second, so a verdict does not depend on the scrape interval.
+
+A cache that fills slowly raises the floor just as a leak does. So a rise is measured without the caches whose
+size vLLM tells.
 """
 
 import collections
+import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import count, pairwise, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
-from glowplug_agent.api.status import LASTING_SECONDS, Growth, Point, Sample, Trend
+from glowplug_agent.api.status import LASTING_SECONDS, Accounted, Growth, Point, Sample, Trend
 
 # Long enough that at least one sample falls between two steps.
 FLOOR_SECONDS = 30
@@ -96,26 +100,51 @@ class Floor:
         )
 
 
-def _levels(sample: Sample) -> tuple[int | None, int | None, int | None]:
-    """Live tensors, GPU memory outside torch, and host memory."""
+class Levels(NamedTuple):
+    """Live tensors, GPU memory outside torch and host memory, and two of them without vLLM's caches."""
+
+    live: int | None
+    outside: int | None
+    host: int | None
+    live_uncached: int | None
+    host_uncached: int | None
+
+
+def _less(level: int | None, cached: int) -> int | None:
+    return None if level is None else max(0, level - cached)
+
+
+def _levels(sample: Sample) -> Levels:
     live = outside = None
     if allocator := sample.allocator:
         live = allocator.allocated_bytes
         # Asleep, torch still counts what it has given back to the device.
         if (used := allocator.process_used_bytes) is not None and used >= allocator.reserved_bytes:
             outside = used - allocator.reserved_bytes
-    return live, outside, sample.host.used_bytes if sample.host else None
+    host, cached = sample.host.used_bytes if sample.host else None, sample.accounted or Accounted()
+    return Levels(live, outside, host, _less(live, cached.device_bytes), _less(host, cached.host_bytes))
+
+
+def _on_floor_of(whole: Growth | None, part: Growth | None) -> Growth | None:
+    """The rise of a part of some memory, with the floor of all of it."""
+    return part.model_copy(update={"floor_bytes": whole.floor_bytes}) if whole and part else None
+
+
+def _seconds_to(limit: int, growth: Growth) -> float:
+    return (limit - growth.floor_bytes) / growth.bytes_per_second if growth.bytes_per_second else math.inf
 
 
 class WorkerTrends:
-    """One worker's three floors and its peak, for one boot or until the agent restarts. It does no I/O."""
+    """One worker's floors and its peak, for one boot or until the agent restarts. It does no I/O."""
 
     def __init__(self, first: Sample, baseline: Sample) -> None:
-        self._floors = self._live, self._outside, self._host = tuple(map(Floor, _levels(first)))
+        self._floors = tuple(map(Floor, _levels(first)))
+        self._live = self._floors[0]
         self._first = first
         self._seconds = 0.0
         self._last: float | None = None
         self._limit: int | None = None
+        self._cache_capacity = 0
         self.rebase(baseline)
 
     def rebase(self, baseline: Sample) -> None:
@@ -124,7 +153,7 @@ class WorkerTrends:
         # A Rewarm resets torch's peak, but its arena still covers the warm-up's peak.
         self._peak = self._base_peak = max((each.allocated_peak_bytes for each in known), default=0)
         # A baseline that is taken under load may be in the middle of a step.
-        lows = (_levels(baseline)[0], self._live.level(self._seconds))
+        lows = (_levels(baseline).live, self._live.level(self._seconds))
         self._base_live = min((low for low in lows if low is not None), default=0)
 
     def add(self, sample: Sample, now: float) -> None:
@@ -139,17 +168,31 @@ class WorkerTrends:
             self._peak = max(self._peak, sample.allocator.allocated_peak_bytes)
         if sample.host:
             self._limit = sample.host.limit_bytes
+        self._cache_capacity = sample.accounted.host_capacity_bytes if sample.accounted else 0
 
     def trend(self) -> Trend:
-        live, outside, host = (floor.growth(self._seconds) for floor in self._floors)
-        trend = Trend(seconds=round(self._seconds, 3), live=live, outside=outside, host=host)
+        live, outside, host, live_uncached, host_uncached = (f.growth(self._seconds) for f in self._floors)
+        trend = Trend(
+            seconds=round(self._seconds, 3), live=_on_floor_of(live, live_uncached), outside=outside
+        )
         if live:
             trend.needed_bytes = max(self._peak - self._base_peak, live.floor_bytes - self._base_live)
-        if host and host.bytes_per_second and self._limit is not None:
-            left = (self._limit - host.floor_bytes) / host.bytes_per_second
-            # While memory rises, the floor lags behind it by the length of its window.
-            trend.host_seconds_to_limit = round(max(0, left - FLOOR_SECONDS))
+        if host and host_uncached:
+            trend.host, left = self._host_growth(host, host_uncached)
+            if left < math.inf:
+                # While memory rises, the floor lags behind it by the length of its window.
+                trend.host_seconds_to_limit = round(max(0, left - FLOOR_SECONDS))
         return trend
+
+    def _host_growth(self, whole: Growth, uncached: Growth) -> tuple[Growth | None, float]:
+        """Returns the growth that counts, and the seconds in which it reaches the limit."""
+        if self._limit is None:
+            return _on_floor_of(whole, uncached), math.inf
+        beside_full_caches = self._limit - self._cache_capacity
+        if uncached.floor_bytes >= beside_full_caches:
+            # The container would be killed before its caches are full, so their growth is no less a danger.
+            return whole, _seconds_to(self._limit, whole)
+        return _on_floor_of(whole, uncached), _seconds_to(beside_full_caches, uncached)
 
 
 class History:

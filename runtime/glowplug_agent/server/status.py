@@ -65,7 +65,8 @@ def _worker(agent: Agent, report: WorkerReport, ready: bool) -> Worker:
         limit_bytes=report.limit_bytes,
         arena=_arena(report.arena) if report.arena else None,
         late_compile_count=report.compiles - compiled_in_time,
-        late_compiles=[LateCompile(name=each.name, seconds=each.seconds, built=each.built) for each in late],
+        late_compiles=[LateCompile(**each.model_dump(exclude={"number"})) for each in late],
+        unseen_compilers=report.unseen_compilers,
         kernels=report.kernels,
         model_compile=report.model_compile,
     )

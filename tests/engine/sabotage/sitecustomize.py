@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from glowplug_plugin import arena, compiles, kernels, reporters, vllm_hooks
+from glowplug_plugin import arena, cache_watch, compiles, kernels, reporters, vllm_hooks, vllm_memory
 
 MARKS = Path(os.environ["SABOTAGE_MARKS"])
 HOOKS = {
@@ -12,8 +12,11 @@ HOOKS = {
     reporters.Core: ["__init__", "_paused_or_resumed", "report"],
     reporters.Worker: ["__init__", "_ended", "_captured", "_before_step", "_flushed", "obey", "report"],
     arena.Arena: ["prepare", "lay"],
-    compiles.Compiles: ["_watch_triton", "_watch_dynamo"],
-    compiles: ["_triton_name", "_triton_record"],
+    compiles.Compiles: ["_install", "_finished"],
+    compiles: ["_triton_record"],
+    cache_watch.CacheWatch: ["start", "check"],
+    vllm_memory: ["of_server", "of_core"],
+    vllm_memory.WorkerCaches: ["before_sample", "after_sample"],
     kernels.Kernels: ["_begin"],
 }
 
