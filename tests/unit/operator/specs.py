@@ -34,6 +34,7 @@ GOOD = {
     "empty fields": document(args=None, warmup={"skip": None}),
     "zero": document(replicas=0, gpus=0, drift={"forSeconds": 0, "maxGrowth": "1.5Gi"}),
     "any body": _request(body={"stop": None, "nested": [{"a": 1.5}]}, count=1024),
+    "file": _request(file={"name": "a.wav", "content": "YW\nJj\n"}),
     "repairs": document(drift={"action": "Replace", "cooldownSeconds": 0, "maxAttempts": 10}, paused=True),
     "rollout": document(rollout={"strategy": "ReplaceFirst", "surgeWaitSeconds": 0}),
     "budget": document(disruptionBudget={"enabled": False, "maxUnavailable": 5, "waitSeconds": 1}),
@@ -110,6 +111,8 @@ BAD = {
     "path to a host": (_request(path="//example.com/v1"), "spec.warmup.requests[0].path"),
     "path that climbs": (_request(path="/v1/../sleep"), "spec.warmup.requests[0].path"),
     "path with a query": (_request(path="/v1/completions?a=b"), "spec.warmup.requests[0].path"),
+    "file in a folder": (_request(file={"name": "../a", "content": "YQ=="}), "requests[0].file.name"),
+    "URL for a file": (_request(file={"name": "a", "content": "data:,a"}), "requests[0].file.content"),
     "list for a body": (_request(body=[]), "spec.warmup.requests[0].body"),
     "list for a template": (document(podTemplate=[]), "spec.podTemplate"),
 }
