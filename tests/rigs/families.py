@@ -60,7 +60,7 @@ def _adapter(folder: str, rank: int, modules: Mapping[str, tuple[int, int]]) -> 
 
 def _lora_files() -> Files:
     attention = {"self_attn.q_proj": (4096, 4096), "self_attn.v_proj": (4096, 1024)}
-    mlp = {"mlp.gate_proj": (4096, 14336), "mlp.up_proj": (4096, 14336), "mlp.down_proj": (14336, 4096)}
+    mlp = {"mlp.gate_proj": (4096, 12288), "mlp.up_proj": (4096, 12288), "mlp.down_proj": (12288, 4096)}
     return _adapter("narrow", 8, attention) | _adapter("wide", 16, attention | mlp)
 
 
@@ -134,9 +134,9 @@ _ALL = [
     Family(
         "dense",
         "Dense",
-        configs.LLAMA,
+        configs.QWEN3,
         ["--enable-prompt-embeds", "--reasoning-config", _THINKING],
-        features=Features(thinking=True, embedding_width=configs.LLAMA["hidden_size"]),
+        features=Features(thinking=True, embedding_width=configs.QWEN3["hidden_size"]),
     ),
     Family(
         "moe",
@@ -160,7 +160,7 @@ _ALL = [
     Family(
         "lora",
         "LoRA",
-        configs.LLAMA,
+        configs.QWEN3,
         [*_LORA, "--lora-modules", f"narrow={FOLDER / 'lora/narrow'}"],
         files=_lora_files,
         features=Features(adapters=["narrow"]),
@@ -168,7 +168,7 @@ _ALL = [
     Family(
         "lora-later",
         "LoRA, loaded after Ready",
-        configs.LLAMA,
+        configs.QWEN3,
         _LORA,
         env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"},
         files=_lora_files,
@@ -177,16 +177,16 @@ _ALL = [
     Family(
         "ngram",
         "N-gram speculation",
-        configs.LLAMA,
+        configs.QWEN3,
         _speculation("ngram", prompt_lookup_min=2, prompt_lookup_max=4),
         features=Features(speculation=True),
     ),
     Family(
         "eagle",
         "EAGLE speculation",
-        configs.LLAMA,
+        configs.QWEN3,
         _speculation("eagle", model=str(FOLDER / "eagle/draft")),
-        files=lambda: {"draft/config.json": configs.LLAMA},
+        files=lambda: {"draft/config.json": configs.EAGLE_HEAD},
         features=Features(speculation=True),
     ),
     Family(

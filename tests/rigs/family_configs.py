@@ -30,15 +30,17 @@ def _config(architecture: str, model_type: str, **fields: Any) -> Json:
     return {"architectures": [architecture], "model_type": model_type} | _COMMON | fields
 
 
-# Llama-3.1-8B.
-LLAMA = _config(
-    "LlamaForCausalLM",
-    "llama",
+# Qwen3-8B. vLLM runs Llama through Transformers, and traces that again at every start.
+QWEN3 = _config(
+    "Qwen3ForCausalLM",
+    "qwen3",
     hidden_size=4096,
-    intermediate_size=14336,
+    intermediate_size=12288,
     num_attention_heads=32,
     num_key_value_heads=8,
 )
+
+EAGLE_HEAD = QWEN3 | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
 # Qwen3-30B-A3B, with experts as wide as one of two GPUs holds them.
 QWEN3_MOE = _config(
@@ -55,7 +57,7 @@ QWEN3_MOE = _config(
 )
 
 # DeepSeek-V3's dense layer, with heads chosen so that each of the four projections has a tuned table.
-BLOCK_FP8 = LLAMA | {
+BLOCK_FP8 = QWEN3 | {
     "hidden_size": 7168,
     "intermediate_size": 18432,
     "num_attention_heads": 16,

@@ -3,8 +3,8 @@
 Start vLLM with `--worker-extension-cls probe.Probe` and VLLM_SERVER_DEV_MODE=1, then POST
 `{"method": "probe_read"}` to /collective_rpc. It works on a real GPU too.
 
-Compilers other than Triton are not hooked. Their work is seen where it ends up: as a kernel in the
-pretend driver, or as a library in this process.
+Only Triton and CuTe DSL are hooked. The work of other compilers is seen where it ends up: as a kernel in
+the pretend driver, or as a library in this process.
 """
 
 import ctypes
@@ -37,6 +37,22 @@ def _count_compiles():
 _count_compiles()
 
 
+def _count_cute_compiles():
+    """CuTe DSL loads its kernels past the pretend driver, so its MLIR passes are counted."""
+    module = sys.modules.get("cutlass.base_dsl.compiler")
+    if module is None or hasattr(module, "probed"):
+        return
+    module.probed, compile_ = True, module.Compiler.compile
+
+    def counted(*args, **kwargs):
+        compiles.append("CuTe DSL")
+        return compile_(*args, **kwargs)
+
+    module.Compiler.compile = counted
+    # It was imported since the last reading, and may have compiled unseen.
+    compiles.append("CuTe DSL")
+
+
 def _driver_loads():
     """The kernels that anybody has put on the pretend GPU. A real driver keeps no such list."""
     names = getattr(ctypes.CDLL(None), "fakecuda_kernel_names", None)
@@ -58,6 +74,9 @@ def _built_libraries():
 
 class Probe:
     def probe_read(self):
+        _count_cute_compiles()
+        frames = torch._dynamo.utils.counters["frames"]["total"]
+        compiles.extend(["torch.compile"] * (frames - compiles.count("torch.compile")))
         stats = torch.cuda.memory_stats_as_nested_dict()
         return {
             "reserved": stats["reserved_bytes"]["all"]["current"] // MIB,
@@ -67,7 +86,7 @@ class Probe:
             "allocs": stats["num_device_alloc"],
             "retries": stats["num_alloc_retries"],
             "ooms": stats["num_ooms"],
-            "compiles": compiles + ["torch.compile"] * torch._dynamo.utils.counters["frames"]["total"],
+            "compiles": compiles,
             "loads": loads,
             "driver_loads": _driver_loads(),
             "libraries": _built_libraries(),
