@@ -20,6 +20,8 @@ def register():
         _patch(self.worker.model_runner)
         if self.worker.model_config.enable_sleep_mode:
             _redirect_sleep_copies()
+        if self.worker.lora_config:
+            _count_adapters_on_the_host()
 
     WorkerWrapperBase.init_device = wrapped
 
@@ -29,6 +31,25 @@ def _redirect_sleep_copies():
     from vllm.device_allocator import cumem
 
     cumem.libcudart = cumem.CudaRTLibrary("")
+
+
+def _count_adapters_on_the_host():
+    """vLLM asks the GPU whether a step has adapters. Zeros say yes, so the LoRA kernels would always run."""
+    import torch
+    from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+
+    update_metadata = PunicaWrapperGPU.update_metadata
+
+    def wrapped(self, mapping, lora_index_to_id, *args, **kwargs):
+        update_metadata(self, mapping, lora_index_to_id, *args, **kwargs)
+        slots = {lora_id: slot for slot, lora_id in enumerate(lora_index_to_id)}
+        for metadata, ids in [
+            (self.token_mapping_meta, mapping.index_mapping),
+            (self.prompt_mapping_meta, mapping.prompt_mapping),
+        ]:
+            metadata.prepare_tensors(torch.tensor([slots[id_] if id_ > 0 else -1 for id_ in ids]))
+
+    PunicaWrapperGPU.update_metadata = wrapped
 
 
 def _patch(runner):
