@@ -34,6 +34,10 @@ class Plan:
     # As a part of the room that the container has below its limit.
     host: Curve = nothing
     host_limit: bool = True
+    # Whether vLLM tells the size of `cached`, and of a cache on the host, with what that holds when full.
+    accounted: bool = False
+    host_cached: Curve = nothing
+    host_capacity: float = 0
     flush: bool = False
     rewarm_every: int = 0
     # When the fault or the growth begins. None is at random, in the first four minutes.
@@ -86,6 +90,14 @@ def _leak(rng: random.Random, low: float, high: float, free: int, rewarm_every: 
     return Plan(any_load(rng), free, leaked=rising(spread(rng, low, high)), rewarm_every=rewarm_every)
 
 
+def _accounted_cache(rng: random.Random, leak: float = 0) -> Plan:
+    return Plan(free=24000, cached=linear(rng.uniform(1024, 2048), 600), accounted=True, leaked=rising(leak))
+
+
+def _accounted_host_cache(size: float, seconds: float, leak: float = 0) -> Plan:
+    return Plan(host=rising(leak), accounted=True, host_cached=linear(size, seconds), host_capacity=size)
+
+
 ONE_TOKEN = loads.Step(1, 1)
 Cases = dict[str, Callable[[random.Random], Plan]]
 
@@ -101,6 +113,10 @@ HEALTHY: Cases = {
         any_load(rng), host=rising(1 / spread(rng, 400, 1500)), host_limit=False
     ),
     "Rewarms under load": lambda rng: Plan(any_load(rng), rewarm_every=rng.randint(100, 400)),
+    "vLLM's cache of 1 to 2 GiB fills for 10 minutes": _accounted_cache,
+    "vLLM's host cache levels off near the limit": lambda rng: _accounted_host_cache(
+        rng.uniform(0.7, 0.9), 600
+    ),
 }
 
 # By their right verdict.
@@ -121,6 +137,7 @@ FAULTS: dict[str, Cases] = {
         "Leak of 8 to 64 MiB/s": lambda rng: _leak(rng, 8, 64, free=36000),
         "Leak that comes and goes": lambda rng: Plan(free=24000, leaked=_in_intervals(spread(rng, 3, 12))),
         "Leak, and a Rewarm every 2 minutes": lambda rng: _leak(rng, 1, 8, free=24000, rewarm_every=120),
+        "Leak beside vLLM's filling cache": lambda rng: _accounted_cache(rng, leak=spread(rng, 1, 8)),
     },
     "OutsideTorch": {
         "1 to 16 MiB/s outside torch": lambda rng: Plan(
@@ -134,11 +151,17 @@ FAULTS: dict[str, Cases] = {
     "HostGrowth": {
         "Host limit in 8 to 25 minutes": lambda rng: Plan(
             any_load(rng), host=rising(1 / spread(rng, 480, 1500))
-        )
+        ),
+        "Host leak beside vLLM's filling cache": lambda rng: _accounted_host_cache(
+            0.4, 600, leak=0.6 / spread(rng, 600, 1500)
+        ),
+        "vLLM's host cache does not fit": lambda rng: _accounted_host_cache(
+            1.5, 1.5 * spread(rng, 480, 1500)
+        ),
     },
 }
 
-# Healthy, but until it levels off nothing tells it from a fault. It shows where the rules end.
+# Healthy, but vLLM does not tell their size, so until they level off nothing tells them from a fault.
 LOOKALIKES: Cases = {
     "A cache of 1 to 2 GiB fills for 10 minutes": lambda rng: Plan(
         cached=linear(rng.uniform(1024, 2048), 600)

@@ -80,12 +80,23 @@ class Run:
 
     def sample(self, age, steps):
         requests = steps[-1].seqs * self.rng.uniform(0.2, 0.4) if steps else 0
-        used = int(HOST_BASE + HOST_ROOM * self.plan.host(age) + requests + self.rng.uniform(0, 20)) * MIB
+        cached = HOST_ROOM * self.plan.host_cached(age)
+        used = (
+            int(HOST_BASE + HOST_ROOM * self.plan.host(age) + cached + requests + self.rng.uniform(0, 20))
+            * MIB
+        )
         limit = (HOST_BASE + HOST_ROOM) * MIB if self.plan.host_limit else None
         if limit and used >= limit:
             raise MemoryError
         host = {"used_bytes": used, "limit_bytes": limit}
-        return {"host_rss_bytes": 0, "host": host, "allocator": self.allocator.read()}
+        sample = {"host_rss_bytes": 0, "host": host, "allocator": self.allocator.read()}
+        if self.plan.accounted:
+            sample["accounted"] = {
+                "device_bytes": self.cache_mib * MIB,
+                "host_bytes": int(cached * MIB),
+                "host_capacity_bytes": int(HOST_ROOM * self.plan.host_capacity * MIB),
+            }
+        return sample
 
     def second(self, age, steps):
         """Returns its sample. While there are steps, four in five land in the middle of one."""
