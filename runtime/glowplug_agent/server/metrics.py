@@ -306,7 +306,12 @@ PER_WORKER: list[Family[Worker]] = [
                 "The least of the last 30 s: of `live` tensors, the worker's GPU memory `outside` torch, "
                 "and the container's `host` memory.",
             ),
-            ("rise_bytes", "risen_bytes", "How far the floor has risen since this boot was first Ready."),
+            (
+                "rise_bytes",
+                "risen_bytes",
+                "How far the floor has risen since this boot was first Ready. No rise includes vLLM's own "
+                "caches, unless they would not fit under the host's limit.",
+            ),
             ("recent_rise_bytes", "recent_bytes", "How far it has risen in the last ten minutes."),
             (
                 "steady_rise_bytes",

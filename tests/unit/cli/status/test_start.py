@@ -65,6 +65,13 @@ def test_late_builds_are_told_from_late_loads(count, origins, ending):
     assert problem.endswith(f"{ending} {figures.LATE_UNSHARED}")
 
 
+def test_late_compile_is_shown_with_its_compiler():
+    names = {"FlashInfer": "quantization", "torch.compile": "torch.compile of rank"}
+    late = [LateCompile(name=name, seconds=1, compiler=compiler) for compiler, name in names.items()]
+    [problem] = figures.problems(report(gpu(late_compile_count=2, late_compiles=late)))
+    assert "(FlashInfer: quantization, torch.compile of rank)." in problem
+
+
 def test_a_late_compile_is_said_to_reach_new_pods_only_if_the_pod_offers_its_caches():
     def advice(**fields):
         return (
