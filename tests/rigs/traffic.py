@@ -223,12 +223,12 @@ class _VariedUsers:
 
     async def prompt_lengths(self) -> None:
         """One at a time, so that a step has just that many tokens."""
-        lengths, size = list(range(1, 65)), 64.0
+        lengths, size = list(range(1, 257)), 256.0
         while size < CONTEXT * 0.7:
             # Triton builds one kernel for multiples of 16, and another for the other numbers.
-            aligned = round(size * self._rng.uniform(1, 1.15) / 16) * 16
+            aligned = round(size * self._rng.uniform(1, 1.08) / 16) * 16
             lengths += [aligned, aligned + self._rng.randint(1, 15)]
-            size *= 1.15 if size < 8192 else 1.5
+            size *= 1.08 if size < 8192 else 1.5
         self._rng.shuffle(lengths)
         for length in lengths:
             await self._ask(_ids(self._rng, length), 1)
@@ -236,7 +236,7 @@ class _VariedUsers:
 
     async def batch_sizes(self) -> None:
         """The last is more than the engine runs at once."""
-        for size in [*range(1, 10), 16, 32, 48, *self._rng.sample(range(10, 128), 6), 150]:
+        for size in [*range(1, 34), 48, 64, *self._rng.sample(range(34, 128), 8), 150]:
             prompts = [self._prompt(self._rng.choice([4, 300])) for _ in range(size)]
             await self._ask(prompts, 4 + size // 12, self._rng.choice(MIXES["heavy"]))
 
@@ -262,7 +262,7 @@ class _VariedUsers:
             await self._ask(prompts, 24, {"temperature": self._rng.choice([0, 0.8])})
 
     async def options(self) -> None:
-        for _ in range(24):
+        for _ in range(50):
             groups = [[self._prompt(60) for _ in range(self._length(10))] for _ in range(self._length(4))]
             await asyncio.gather(*(self._ask(group, 6, self._options(0.2)) for group in groups))
         limits: list[Options] = [
