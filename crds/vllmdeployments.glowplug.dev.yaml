@@ -189,7 +189,10 @@ spec:
                       - logprob-token-ids
                       - speculation
                       - lora
+                      - prompt-embeds
+                      - prefill-sizes
                       - long-prompt
+                      - full-context
                       - prompt-logprobs
                       - full-batch
                       - arena

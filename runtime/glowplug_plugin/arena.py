@@ -47,12 +47,19 @@ class Arena:
         self._allocator.empty_cache()
         self._allocator.reset_peak()
 
-    def lay(self, extra: int) -> dict[str, Any]:
-        """Allocates the arena, between two steps. `extra` is how many bytes the last one lacked."""
+    def needed(self) -> int:
+        """The size that the steps so far call for."""
+        return int(max(self._peak, self._allocator.transient_peak()) * MARGIN + self._extra)
+
+    def lay(self, extra: int, at_least: int = 0) -> dict[str, Any]:
+        """Allocates the arena, between two steps.
+
+        `extra` is how many bytes the last one lacked, and `at_least` what an earlier start needed.
+        """
         allocator = self._allocator
         self._peak = max(self._peak, allocator.transient_peak())
         self._extra += extra
-        wanted = -(-int(self._peak * MARGIN + self._extra) // PAGE) * PAGE
+        wanted = -(-max(self.needed(), at_least) // PAGE) * PAGE
         result = {"size_bytes": 0, "peak_bytes": self._peak, "wanted_bytes": wanted}
         if setting := allocator.obstacle():
             return result | {"setting": setting}

@@ -22,6 +22,8 @@ POD_IPS_ENV = "GLOWPLUG_POD_IPS"
 SOCKET_FILE = "agent.sock"
 # The agent puts this in its `X-Request-Id`, and vLLM keeps that within a request's id.
 OWN_ID = "glowplug-"
+# Follows it in the id of a request whose steps are to launch the LoRA kernels.
+ADAPTER_TAG = "adapter-"
 REPORT_SECONDS = 1.0
 RECONNECT_SECONDS = 0.5
 

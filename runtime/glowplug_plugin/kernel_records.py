@@ -16,7 +16,7 @@ from glowplug_plugin import safe_hooks, triton_hooks
 from glowplug_plugin.kernel_store import MAX_RECORDS, Store, digest
 from glowplug_plugin.triton_hooks import Variant
 
-FIRST_START = "first-start"
+FIRST_START, ARENA = "first-start", "arena"
 THREADS = 4
 
 
@@ -55,6 +55,8 @@ class Records:
         self._needs: dict[str, set[str]] = {}
         self._first_start: float | None = None
         self._problem = ""
+        # The arena that the sweeps of earlier starts called for, which this one may not send.
+        self.arena_bytes = 0
         # Loaded kernels that are not on the GPU yet.
         self.unplaced: collections.deque[tuple[str, Variant, Any]] = collections.deque()
 
@@ -78,10 +80,16 @@ class Records:
             self._thread = threading.Thread(target=self._work, name="glowplug-records", daemon=True)
             self._thread.start()
 
-    def swept(self, name: str) -> None:
+    def begin_sweep(self) -> None:
+        """A sweep with a compile that has no record gets no note. It runs again, so the next may have one."""
+        self._swept.discard(None)
+
+    def swept(self, name: str, arena_bytes: int = 0) -> None:
         """Notes the kernels that the sweep `name` needs: those it compiled, and any that were loaded."""
         needed = self._swept | self._loaded
         if self._device is not None and None not in needed:
+            if arena_bytes > self.arena_bytes:
+                self._jobs.put(lambda: self._store.add_note(self._prefix + ARENA, arena_bytes))
             self._jobs.put(lambda: self._store.add_note(self._prefix + name, list(needed)))
 
     def warmed(self, seconds: float) -> None:
@@ -141,6 +149,8 @@ class Records:
         _on_threads(load_one, decoded)
         self._found = len(names)
         notes = {name: self._store.note(name) for name in self._store.note_names()}
+        arena_bytes = notes.get(self._prefix + ARENA)
+        self.arena_bytes = arena_bytes if isinstance(arena_bytes, int) else 0
         self._needs = {
             name.removeprefix(self._prefix): set(map(str, needed))
             for name, needed in notes.items()

@@ -2,7 +2,7 @@
 
     <model>/kernels/<digest>.json           one Triton kernel, named by its content
     <model>/folders/<digest>.json           the path of a Triton cache that holds such kernels
-    <model>/<configuration>/<note>.json     a finished sweep's kernels, or the time of the first start
+    <model>/<configuration>/<note>.json     a sweep's kernels, the arena's size, or the first start's time
 
 Every file is written whole under a name that says what it holds. So workers and pods can write at once,
 and the folders of two pods are merged by copying.

@@ -39,10 +39,11 @@ class Kernels:
                 self.records.load(command["seconds"])
             case "place":
                 self.may_place = True
-            case "watch" | "unwatch":
-                self._in_sweep = command["do"] == "watch"
-            case "swept":
-                self.records.swept(command["name"])
+            case "watch":
+                self.records.begin_sweep()
+                self._in_sweep = True
+            case "unwatch":
+                self._in_sweep = False
             case "warmed":
                 self._builder.stop()
                 self.records.warmed(command["seconds"])

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,20 @@ from glowplug_plugin import (
     safe_hooks,
     startup_errors,
     vllm_hooks,
+    vllm_lora,
     vllm_memory,
 )
 from glowplug_plugin.arena import Arena
 from glowplug_plugin.cache_watch import CacheWatch
-from glowplug_plugin.channel import DIR_ENV, OWN_ID, POD_IPS_ENV, REPORT_SECONDS, Report, Reporter
+from glowplug_plugin.channel import (
+    ADAPTER_TAG,
+    DIR_ENV,
+    OWN_ID,
+    POD_IPS_ENV,
+    REPORT_SECONDS,
+    Report,
+    Reporter,
+)
 from glowplug_plugin.compiles import Compiles
 from glowplug_plugin.kernels import Kernels
 from glowplug_plugin.memory_split import MemoryBreakdown
@@ -188,6 +197,8 @@ class Worker(Reporter):
         self._room: int | None = None
         self._compiles, self._batches = Compiles(), SharedBatches()
         self._largest_batch = self._batch_since_mark = self._flushes = self._steps = 0
+        self._tokens_since_mark = 0
+        self._absent_adapter: vllm_lora.AbsentAdapter | None = None
         self._crash = ""
         # Work for the serving thread to do before its next step. A list's append and pop need no lock.
         self._jobs: list[Callable[[], None]] = []
@@ -229,6 +240,7 @@ class Worker(Reporter):
         if self._allocator:
             peak = self._facts["engine_peak_bytes"]
             self._arena = Arena(self._allocator, peak, vllm_hooks.output_streams(worker))
+            self._absent_adapter = safe_hooks.attempt("LoRA hook", vllm_lora.absent_adapter, worker)
         self._compiles.watch()
         safe_hooks.attempt("cache watch", self._cache_watch.start)
         safe_hooks.attempt("flush hook", vllm_hooks.on_flush, worker, self._flushed)
@@ -237,11 +249,17 @@ class Worker(Reporter):
         if self._start:
             self._start.stop()
 
-    def _before_step(self, requests: Collection[str]) -> None:
+    def _before_step(self, requests: Mapping[str, int]) -> None:
         self._steps += 1
         batch = len(requests)
         if self._batches.watching:
             self._batches.step(requests)
+            self._tokens_since_mark = max(sum(requests.values()), self._tokens_since_mark)
+        if self._absent_adapter:
+            # By the ids, and not by a command, so that every rank decides alike in every step.
+            self._absent_adapter.is_wanted = self._batches.watching and any(
+                OWN_ID + ADAPTER_TAG in request for request in requests
+            )
         if batch > self._batch_since_mark:
             self._batch_since_mark = batch
             self._largest_batch = max(batch, self._largest_batch)
@@ -263,7 +281,7 @@ class Worker(Reporter):
     def obey(self, command: Report) -> None:
         arena = self._arena
         if command["do"] == "mark":
-            self._batch_since_mark = self._batches.own_batch_since_mark = 0
+            self._batch_since_mark = self._batches.own_batch_since_mark = self._tokens_since_mark = 0
         elif command["do"] in ("watch", "unwatch"):
             self._batches.watching = command["do"] == "watch"
         elif command["do"] == "prepare" and arena:
@@ -271,12 +289,15 @@ class Worker(Reporter):
             self._room = self._allocator.room()
         elif command["do"] == "arena" and arena:
             self._jobs.append(lambda: self._allocate_arena(arena, command["extra_bytes"]))
+        elif command["do"] == "swept" and self._kernels:
+            self._kernels.records.swept(command["name"], arena.needed() if arena else 0)
         elif command["do"] == "pack" and command["by"] == self._id:
             cache_offer.pack(command)
         self._tell_kernels(command)
 
     def _allocate_arena(self, arena: Arena, extra: int) -> None:
-        self._arena_report = safe_hooks.attempt("arena", arena.lay, extra)
+        recorded = self._kernels.records.arena_bytes if self._kernels else 0
+        self._arena_report = safe_hooks.attempt("arena", arena.lay, extra, recorded)
         self._arenas += 1
 
     def report(self) -> Report:
@@ -294,6 +315,8 @@ class Worker(Reporter):
             "largest_batch": self._largest_batch,
             "batch_since_mark": self._batch_since_mark,
             "own_batch_since_mark": self._batches.own_batch_since_mark,
+            "tokens_since_mark": self._tokens_since_mark,
+            "absent_adapter": self._absent_adapter is not None,
             "shared_steps": self._batches.shared_steps,
             "flushes": self._flushes,
             "compiles": self._compiles.count,

@@ -1,12 +1,14 @@
 """The hooks into vLLM. Supporting another vLLM is a change to this file and the other `vllm_*` ones."""
 
+import base64
 import collections
 import functools
 import importlib
 import inspect
+import io
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +59,7 @@ def limits(config: Any) -> dict[str, Any]:
         "vocab_size": model.get_vocab_size(),
         "resident_adapters": (lora.max_cpu_loras or lora.max_loras) if lora else 0,
         "pipeline_stages": config.parallel_config.pipeline_parallel_size,
+        "thinking": bool(getattr(getattr(config, "reasoning_config", None), "enabled", False)),
         "speculative": config.speculative_config is not None,
         "images": bool(media and media.get_limit_per_prompt("image")),
     }
@@ -168,7 +171,19 @@ def _settings(args: Any, config: Any, tasks: Any) -> dict[str, Any]:
             "logprob_token_ids" in getattr(kind, "model_fields", ()) for kind in requests
         ),
         "limits": limits(config),
+        "prompt_embeds": safe_hooks.attempt("prompt embeds", _prompt_embeds, config.model_config) or "",
     }
+
+
+def _prompt_embeds(model: Any) -> str:
+    """Two tokens of zeros, as the field `prompt_embeds` takes them. All share one number, to stay small."""
+    if not getattr(model, "enable_prompt_embeds", False):
+        return ""
+    import torch
+
+    width = getattr(model.hf_text_config, "word_embed_proj_dim", model.get_hidden_size())
+    torch.save(torch.zeros(1, 1, dtype=torch.float64).expand(2, width), saved := io.BytesIO())
+    return base64.b64encode(saved.getvalue()).decode()
 
 
 def _media_limits(client: Any) -> dict[str, Any]:
@@ -254,8 +269,8 @@ def on_flush(worker: Any, callback: Callback) -> None:
     _after_any(worker, FLUSHING, callback)
 
 
-def on_step(worker: Any, before: Callable[[Collection[str]], None], failed: Callback) -> None:
-    """Calls `before` with the ids of the batch, on the thread and the stream that serve. The hot path."""
+def on_step(worker: Any, before: Callable[[Mapping[str, int]], None], failed: Callback) -> None:
+    """Calls `before` with each request's tokens by id, on the thread and stream that serve. The hot path."""
     execute, sample = worker.execute_model, getattr(worker, "sample_tokens", None)
 
     def execute_model(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

@@ -192,7 +192,10 @@ spec:
                       - logprob-token-ids
                       - speculation
                       - lora
+                      - prompt-embeds
+                      - prefill-sizes
                       - long-prompt
+                      - full-context
                       - prompt-logprobs
                       - full-batch
                       - arena

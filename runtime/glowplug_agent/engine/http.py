@@ -62,6 +62,8 @@ class Request:
     # The engine only encodes its prompt, and generates nothing whatever the body asks for.
     encodes: bool = False
     file: Upload | None = None
+    # A part of its id, by which the plugin knows it in a batch.
+    tag: str = ""
 
     @property
     def generates(self) -> bool:
@@ -191,8 +193,8 @@ class Client:
         body = request.body
         headers = {} if engine is None else {"X-data-parallel-rank": str(engine)}
         if not request.origin:
-            body = {**body, "cache_salt": secrets.token_hex(8)}
-            headers["X-Request-Id"] = OWN_ID + secrets.token_hex(8)
+            body = {"cache_salt": secrets.token_hex(8), **body}
+            headers["X-Request-Id"] = OWN_ID + request.tag + secrets.token_hex(8)
         name = f"{request.origin} ({request.path})" if request.origin else request.path
         content = {"data": form(body, request.file)} if request.file else {"json": body}
         return self._open("POST", request.path, name, headers=headers, **content)

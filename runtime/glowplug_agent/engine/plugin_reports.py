@@ -23,6 +23,7 @@ class Limits(BaseModel):
     pipeline_stages: int = 1
     speculative: bool = False
     images: bool = False
+    thinking: bool = False
     # How many items of each modality, such as `audio`, a prompt may have. Only an API server knows.
     media: dict[str, int] = {}
 
@@ -70,6 +71,8 @@ class Settings(_WithCommand):
     max_model_len: int = 0
     # The most prompts, or the highest `n`, that one request may have.
     sequences_per_request: int = 1024
+    # Under `--enable-prompt-embeds`, a value for that field. Only torch can write one.
+    prompt_embeds: str = ""
 
 
 class Envelope(BaseModel):
@@ -169,6 +172,10 @@ class WorkerReport(Envelope, _WithCommand):
     # During a sweep: the largest step of the warm-up's requests alone, and the steps shared with others.
     own_batch_since_mark: int = 0
     shared_steps: int = 0
+    # The most tokens of one step, also during a sweep.
+    tokens_since_mark: int | None = None
+    # Whether it can launch the LoRA kernels with no adapter.
+    absent_adapter: bool = False
     headless: bool = False
     times: dict[str, float] = {}
     memory: MemorySplit | None = None

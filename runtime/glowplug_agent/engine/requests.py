@@ -1,7 +1,7 @@
 """The kinds of request that the warm-up and `glowplug check` send."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -133,6 +133,11 @@ def first_accepted(forms: Sequence[Request]) -> Request | None:
     """One request that tries each of the forms, and their own fallbacks, until the engine accepts one."""
     flat = [replace(each, fallbacks=()) for form in forms for each in (form, *form.fallbacks)]
     return replace(flat[0], fallbacks=tuple(flat[1:])) if flat else None
+
+
+def pooled(tasks: Collection[str], model: str, inputs: object) -> Request | None:
+    """A request for a pooling model, which may list several tasks of which vLLM serves one."""
+    return first_accepted([make(model, inputs) for task, make in POOLED.items() if task in tasks])
 
 
 def tokens(count: int, vocab_size: int, offset: int = 0) -> list[int]:

@@ -1,7 +1,7 @@
 """The parts of a plan: steps, and the actions that say how a step's requests are sent."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from glowplug_agent.engine.http import Request, RequestError
 
@@ -30,7 +30,23 @@ class Beside:
     requests: Sequence[Request]
 
 
-Action = Request | Together | Batch | Beside
+@dataclass(frozen=True)
+class Ladder:
+    """Prompts of rising sizes in tokens, sent one size at a time. `ladder.py` sends it."""
+
+    rungs: Sequence[Sequence[int]]
+    # Makes the request that has a prompt of each given length.
+    make: Callable[[Sequence[int]], "Action"] = field(repr=False)
+    # The limits of one request. A size that is longer than one prompt can be is split.
+    longest: int
+    most_prompts: int
+    # The share of the warm-up's time-out after which it stops.
+    time_share: float
+    # Whether a size is that of an engine step, and not of a context that takes many.
+    one_step: bool = True
+
+
+Action = Request | Together | Batch | Beside | Ladder
 
 
 @dataclass(frozen=True)

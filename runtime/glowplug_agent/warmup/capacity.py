@@ -17,9 +17,24 @@ def largest_batch(engine: Engine) -> int:
     return max(1, min(int(engine.max_batch * _share(engine)), prompts_admitted(engine, 2)))
 
 
-def prompts_admitted(engine: Engine, length: int) -> int:
+def tokens_admitted(engine: Engine) -> int:
+    """The most prompt tokens per core that vLLM queues before it answers 503."""
     limit = engine.limits.max_queued_tokens
-    return sys.maxsize if limit is None else max(1, limit // engine.cores // length)
+    return sys.maxsize if limit is None else limit // engine.cores
+
+
+def prompts_admitted(engine: Engine, length: int) -> int:
+    return max(1, tokens_admitted(engine) // length)
+
+
+def most_prompts(engine: Engine) -> int:
+    """The most prompts that one request may have, if all are to run at once."""
+    return min(largest_batch(engine), engine.sequences_per_request)
+
+
+def longest_prompt(engine: Engine) -> int:
+    """It leaves room for an answer of two tokens."""
+    return max(1, min(engine.max_model_len - 2, tokens_admitted(engine)))
 
 
 def longest_step(engine: Engine) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from glowplug_agent.engine import requests
 from glowplug_agent.engine.http import Request, RequestError
 from glowplug_agent.engine.requests import CHAT_PATH, COMPLETIONS_PATH, Options
-from glowplug_agent.warmup.actions import Action, Batch, Beside, Together
+from glowplug_agent.warmup.actions import Action, Batch, Beside, Ladder, Together
 
 # How many of the user's own chats are tried as the base for ours.
 MAX_BASES = 4
@@ -108,6 +108,9 @@ class Dialect:
                 return Batch(size, one(bulk), beside and one(beside))
             case Beside(running, others):
                 return Beside(one(running), [one(request) for request in others])
+            case Ladder():
+                # It fits each request as it makes it.
+                return action
             case Together(together):
                 return Together([one(request) for request in together])
             case Request(body={"prompt": [[*_], *_] as prompts}) if not self.completions:

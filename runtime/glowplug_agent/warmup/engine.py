@@ -41,6 +41,9 @@ class Engine:
     port: int | None = None
     cpu: bool = False
     token_id_kernels: bool = False
+    # Whether every rank can launch the LoRA kernels with no adapter. One that did not might hang the rest.
+    warms_absent_adapters: bool = False
+    prompt_embeds: str = ""
     # On the tightest rank: what a step may allocate, and what vLLM measured its largest step to need.
     room_bytes: int | None = None
     peak_bytes: int = 0
@@ -136,7 +139,14 @@ async def learn(
     )
     if settings:
         dialect = Dialect(sampling_mask=settings.sampling_mask, encoder_only=settings.encoder_only)
-        engine = replace(engine, dialect=dialect, sequences_per_request=settings.sequences_per_request)
+        able = sum(worker.absent_adapter for worker in workers)
+        engine = replace(
+            engine,
+            dialect=dialect,
+            sequences_per_request=settings.sequences_per_request,
+            warms_absent_adapters=0 < settings.engines * settings.world_size <= able,
+            prompt_embeds=settings.prompt_embeds,
+        )
     return _with_adapters(engine, listed)
 
 

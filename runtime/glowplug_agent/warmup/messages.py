@@ -16,6 +16,10 @@ NO_PLUGIN = (
 )
 NO_TEMPLATE = "The model has no chat template."
 NO_TOKEN = "Its requests were answered, but no answer counted a token."
+STILL_FINDING = (
+    "Requests from outside can cause that. If there were none, users may meet cold kernels: raise "
+    "`warmup.timeoutSeconds`, or add requests like theirs to `warmup.requests`."
+)
 KEY_REMEDY = (
     "Give the agent the engine's key as VLLM_API_KEY, or the header that a middleware wants in "
     "`warmup.headers`."
@@ -34,6 +38,17 @@ def lacks_decoder(error: RequestError) -> bool:
 
 def size(count: int) -> str:
     return f"{count / (1 << 30):.1f} GiB" if count >= 1 << 30 else f"{count >> 20} MiB"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"
+
+
+def unseen(compilers: Sequence[str]) -> str:
+    return (
+        f"The plugin cannot see all the work of {' and '.join(compilers)}, so verification does not cover "
+        "it. Watch the first requests' latency, or use a vLLM version that this glowplug supports."
+    )
 
 
 def _or_skip(step: str) -> str:

@@ -8,12 +8,13 @@ reason. Then run `make generate`, since the CRD lists the steps.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from glowplug_agent.api.config import Step
 from glowplug_agent.engine import requests
 from glowplug_agent.engine.http import Request
 from glowplug_agent.engine.requests import GREEDY, PENALTIES, STREAM, TEXT, TOP_P, chat, completion
-from glowplug_agent.warmup import media_steps, sampler, user_plan
+from glowplug_agent.warmup import media_steps, prefills, sampler, user_plan
 from glowplug_agent.warmup.actions import Action, Batch, PlannedStep
 from glowplug_agent.warmup.capacity import largest_batch, longest_step, prompts_admitted
 from glowplug_agent.warmup.engine import BYTES_PER_LOGIT, Engine
@@ -22,6 +23,7 @@ from glowplug_agent.warmup.needs import NotApplicableError, need, need_a_route, 
 
 USER_STEP = "requests"
 SKIPPED_BY_USER = "`warmup.skip` names it."
+ADAPTERS_LATER = "No LoRA adapter is loaded. `prefill-sizes` warms the kernels for those that come later."
 # vLLM computes prompt logprobs for this many tokens at a time.
 PROMPT_LOGPROBS_CHUNK = 1024
 
@@ -35,7 +37,7 @@ def plan(engine: Engine, skip: Collection[Step], own: Sequence[Request]) -> list
     for name, build in _BUILDERS.items():
         try:
             need(name not in skip, SKIPPED_BY_USER)
-            step = build(engine)
+            step = build(engine, skip) if name in _LADDERS else build(engine)
             if step.spot_checks:
                 step = replace(step, spot_checks=[_fit(engine, action) for action in step.spot_checks])
             steps.append(replace(step, actions=[_fit(engine, action) for action in step.actions] or ()))
@@ -57,7 +59,7 @@ def smallest(engine: Engine, model: str) -> Request | None:
     if media_steps.only_transcribes(engine):
         return requests.smallest_transcription(model)
     if "generate" not in engine.tasks:
-        return _for_any_task(engine.tasks, model, TEXT if engine.tokenizer else [[0]])
+        return requests.pooled(engine.tasks, model, TEXT if engine.tokenizer else [[0]])
     if engine.dialect.completions or engine.dialect.chat:
         return engine.dialect.fit_request(requests.SMALLEST["generate"](model))
     return None
@@ -180,34 +182,28 @@ def _speculation(engine: Engine) -> PlannedStep:
 
 
 def _lora(engine: Engine) -> PlannedStep:
+    need(engine.adapters or not engine.warms_absent_adapters, ADAPTERS_LATER)
     need(engine.adapters, "No LoRA adapter is loaded.")
     need(smallest(engine, engine.model), "No built-in request fits the model.")
     # vLLM keeps the adapters that it used last. A request for any other would evict one of them.
     fitting = engine.adapters[-max(1, engine.limits.resident_adapters) :]
-    actions: list[Action] = []
-    if "generate" not in engine.tasks:
-        actions += filter(None, (smallest(engine, name) for name in fitting))
-    else:
-        actions += map(requests.SMALLEST["generate"], fitting)
-        # The LoRA kernels have variants by the number of tokens in a step.
-        longest = min(longest_step(engine), engine.max_model_len - 2)
-        for length in sorted({min(length, longest) for length in (3, 16, 128, 129, longest - 1, longest)}):
-            actions.append(completion(fitting[-1], requests.tokens(max(1, length), engine.limits.vocab_size)))
+    make = requests.SMALLEST["generate"] if "generate" in engine.tasks else partial(smallest, engine)
     left_out = len(engine.adapters) - len(fitting)
     note = f"{left_out} more adapters do not fit beside these. Raise --max-cpu-loras." if left_out else ""
-    return PlannedStep(Step.LORA, actions, note)
+    return PlannedStep(Step.LORA, [*filter(None, map(make, fitting))], note)
 
 
-def _for_any_task(tasks: Collection[str], model: str, inputs: object) -> Request | None:
-    """A pooling model may list several tasks, of which vLLM serves one."""
-    return requests.first_accepted(
-        [make(model, inputs) for task, make in requests.POOLED.items() if task in tasks]
-    )
+def _prompt_embeds(engine: Engine) -> PlannedStep:
+    need_generation(engine)
+    need(engine.prompt_embeds, "vLLM was not started with --enable-prompt-embeds.")
+    need(engine.dialect.completions, "Completions are not accepted.")
+    request = completion(engine.model, None, prompt_embeds=engine.prompt_embeds)
+    return PlannedStep(Step.PROMPT_EMBEDS, [request], frontend=True, tolerant=True)
 
 
 def _pooled(engine: Engine, inputs: list[list[int]]) -> Request:
     # A vector for each token of a full step would be an answer of hundreds of megabytes.
-    request = _for_any_task(set(engine.tasks) - {"token_embed"}, engine.model, inputs)
+    request = requests.pooled(set(engine.tasks) - {"token_embed"}, engine.model, inputs)
     need(request, "No built-in request fits the model.")
     assert request
     return request
@@ -279,7 +275,9 @@ def _user_requests(engine: Engine, own: Sequence[Request]) -> PlannedStep:
     return PlannedStep(USER_STEP, actions, note, required=True)
 
 
-_Builder = Callable[[Engine], PlannedStep]
+_Builder = Callable[..., PlannedStep]
+# These also leave out what other skipped steps would have sent.
+_LADDERS = (Step.PREFILL_SIZES, Step.FULL_CONTEXT)
 _BUILDERS: dict[Step, _Builder] = {
     Step.COMPLETIONS: _completions,
     Step.CHAT: _chat,
@@ -302,7 +300,10 @@ _BUILDERS: dict[Step, _Builder] = {
     Step.LOGPROB_TOKEN_IDS: _logprob_token_ids,
     Step.SPECULATION: _speculation,
     Step.LORA: _lora,
+    Step.PROMPT_EMBEDS: _prompt_embeds,
+    Step.PREFILL_SIZES: prefills.prefill_sizes,
     Step.LONG_PROMPT: _long_prompt,
+    Step.FULL_CONTEXT: prefills.full_context,
     Step.PROMPT_LOGPROBS: _prompt_logprobs,
     Step.FULL_BATCH: _full_batch,
 }

@@ -62,18 +62,29 @@ class Records:
 
     async def sweep(self, step: PlannedStep, sender: Sender) -> tuple[Sent, str]:
         """Sends a sweep, or its spot checks if they are enough. Returns the result, and a note."""
-        processes, report, name = self._processes, self._progress.step, self._name_of(step)
-        # A rank on another node loads no records, and needs the sweep.
-        covered = sum(name in worker.records.covered for worker in processes.workers)
-        if 0 < self._ranks <= covered and step.spot_checks is not None:
+        processes, report = self._processes, self._progress.step
+        if step.spot_checks is not None and self.cover(step):
+            if not step.spot_checks:
+                return Sent(), "Its kernels were loaded from records."
             before = sum(worker.compiles for worker in await processes.refresh())
             sent = await sender.run(replace(step, actions=step.spot_checks), report)
             if sum(worker.compiles for worker in await processes.refresh()) == before:
                 return sent, "Its kernels were loaded from records, so it sent only spot checks."
         sent = await sender.run(step, report)
         if not (sent.warnings or sent.refusals):
-            processes.tell("swept", name=name)
-        return sent, step.note
+            self.note(step)
+        return sent, sent.note or step.note
+
+    def cover(self, step: PlannedStep) -> bool:
+        """Whether every rank has loaded all the kernels that `step` needed in an earlier start."""
+        name = self._name_of(step)
+        # A rank on another node loads no records. Nor is there any of a compiler that cannot be seen.
+        covered = sum(name in w.records.covered and not w.unseen_compilers for w in self._processes.workers)
+        return 0 < self._ranks <= covered
+
+    def note(self, step: PlannedStep) -> None:
+        """Has the workers note, for later starts, the kernels and the arena that `step` needed."""
+        self._processes.tell("swept", name=self._name_of(step))
 
     async def finish(self) -> None:
         """Has the workers write what is left, and the time that this start took if it was the first."""

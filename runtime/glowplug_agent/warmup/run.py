@@ -21,7 +21,7 @@ from glowplug_agent.warmup.progress import ENGINE_STEP, Progress
 from glowplug_agent.warmup.records import Records
 from glowplug_agent.warmup.sender import Sender
 from glowplug_agent.warmup.user_requests import load_requests
-from glowplug_agent.warmup.verify import Proof
+from glowplug_agent.warmup.verify import Exploring, Proof
 
 # The extra time for the arena, after a time-out under `onFailure: Serve`.
 LAST_SECONDS = 30
@@ -29,6 +29,8 @@ LAST_SECONDS = 30
 DYING_SECONDS = 1.5
 # The share of the time-out that each kernel sweep may spend on repeats because of outside traffic.
 OUTSIDE_TRAFFIC_SHARE = 1 / 8
+# The share that `verify` may spend on new traffic.
+EXPLORING_SHARE = 1 / 8
 
 
 class WarmupError(Exception):
@@ -107,8 +109,8 @@ class WarmupRun:
             self.engine = await self._inspect_engine(client)
             for route in negotiation.STEPS if self._after_flush else ():
                 self.engine = await negotiation.negotiate(route, client.send, self.engine, skip, own)
-        spare_seconds = self._config.timeout_seconds * OUTSIDE_TRAFFIC_SHARE
-        sender = Sender(client, self._processes, self.engine, spare_seconds)
+        seconds = self._config.timeout_seconds
+        sender = Sender(client, self._processes, self.engine, seconds * OUTSIDE_TRAFFIC_SHARE, seconds)
         names = [] if self._after_flush else list(self._planned())
         if names:
             # It ends with a request, so it comes once the accepted forms are known.
@@ -131,7 +133,11 @@ class WarmupRun:
         proof = self._prove()
         await self._measured_step(Step.ARENA, proof.arena)
         repeated = [step for step in repeats(self.engine, skip, own) if step.name not in broken]
-        await self._measured_step(Step.VERIFY, partial(proof.verify, repeated))
+        left_out = {*skip, *broken}
+        exploring = Exploring(
+            self.engine, left_out, self._records, seconds * EXPLORING_SHARE, self._after_flush
+        )
+        await self._measured_step(Step.VERIFY, partial(proof.verify, repeated, exploring))
         dialect = self.engine.dialect
         if self._after_flush and not own and dialect.completions_refusal and not dialect.chat:
             # The refusals left `verify` nothing to repeat. The user's own requests may not be repeatable.

@@ -5,6 +5,7 @@ if that is 1 or a multiple of 16. The constants here are those of vLLM 0.35's sa
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 
 from glowplug_agent.engine import requests
 from glowplug_agent.engine.http import Request
@@ -71,7 +72,8 @@ def kernel_batches(engine: Engine, largest: int, *, every_size: bool = True) -> 
     # With a temperature of 0 or 1 and nothing else, the logits stay in the model's own type.
     alone: list[Options] = [GREEDY, {"temperature": 1}, PENALTIES, {"min_p": 0.05}, two]
     alone += [{"logit_bias": {str(token): 1}}, {"allowed_token_ids": [token]}, {"min_tokens": 1}]
-    alone += [{"bad_words": ["cold"]}] if engine.tokenizer else []
+    alone += [{"bad_words": ["cold"]}, requests.JSON_SCHEMA | {"min_tokens": 1}] if engine.tokenizer else []
+    alone += [{"thinking_token_budget": 1}] if engine.limits.thinking else []
     # FlashInfer filters a batch unless one of its rows is seeded or greedy. Then Triton does.
     alone += [seed | cut for seed in ({}, SEEDED) for cut in (TOP_P, top_k, top_k | TOP_P)]
     for count in logprob_counts(engine):
@@ -112,17 +114,24 @@ def ends_of(sweep: Sequence[Action]) -> list[Action]:
     return [sweep[0], Beside(last.running, last.requests[-1:]) if isinstance(last, Beside) else last]
 
 
+def repeating(engine: Engine, request: Request) -> Request:
+    """The same completion, with one token for its prompts and answers. That gets a draft from any method."""
+    [token], prompt = requests.tokens(1, engine.limits.vocab_size), request.body["prompt"]
+    same = [[token] * len(each) for each in prompt] if isinstance(prompt[0], list) else [token] * len(prompt)
+    return replace(request, body={**request.body, "prompt": same, "allowed_token_ids": [token]})
+
+
 def draft_batches(engine: Engine, largest: int) -> list[Action]:
-    """Covers the sampler of speculative drafts. One repeated token gets a draft from any method."""
-    [token] = requests.tokens(1, engine.limits.vocab_size)
+    """Covers the sampler of speculative drafts."""
     length = min(16, engine.max_model_len // 2)
 
-    def repeating(**options: object) -> Request:
-        only = {"max_tokens": length, "allowed_token_ids": [token]}
-        return requests.completion(engine.model, [token] * length, **only, **options)
+    def drafted(**options: object) -> Request:
+        return repeating(
+            engine, requests.completion(engine.model, [0] * length, max_tokens=length, **options)
+        )
 
     logprobs = {"logprobs": most_logprobs(engine, 5)}
     alone: list[Options] = [GREEDY, {}, SEEDED, TOP_P, top_k_option(engine) | TOP_P, PENALTIES]
     alone += [logprobs, GREEDY | logprobs]
-    mixed = [repeating(**options) for options in alone[:largest]]
-    return [*(repeating(**options) for options in alone), Together(mixed)]
+    mixed = [drafted(**options) for options in alone[:largest]]
+    return [*(drafted(**options) for options in alone), Together(mixed)]

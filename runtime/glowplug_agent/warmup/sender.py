@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,8 +12,9 @@ from glowplug_agent.api.status import StepReport
 from glowplug_agent.engine.http import Client, Request, RequestError, patiently
 from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.warmup import user_plan
-from glowplug_agent.warmup.actions import Action, Batch, Beside, PlannedStep, Together
+from glowplug_agent.warmup.actions import Action, Batch, Beside, Ladder, PlannedStep, Together
 from glowplug_agent.warmup.engine import Engine
+from glowplug_agent.warmup.ladder import Climber
 
 # vLLM limits the prompts of one request, and parses them on its event loop.
 PROMPTS_PER_REQUEST = 256
@@ -38,6 +40,10 @@ class Sent:
 
     refusals: list[RequestError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # How many actions were refused or ended in an error.
+    failed: int = 0
+    # How far a ladder got that ran out of time, if that is no fault.
+    note: str = ""
 
 
 async def _all(work: Iterable[Coroutine[Any, Any, None]]) -> None:
@@ -52,12 +58,21 @@ async def _all(work: Iterable[Coroutine[Any, Any, None]]) -> None:
 
 
 class Sender:
-    """Sends the steps of one warm-up. Outside traffic may prolong a sweep by `spare_seconds`."""
+    """Sends the steps of one warm-up, whose time-out is `seconds`.
+
+    Outside traffic may prolong a sweep by `spare_seconds`.
+    """
 
     def __init__(
-        self, client: Client, members: EngineProcesses, engine: Engine, spare_seconds: float
+        self,
+        client: Client,
+        members: EngineProcesses,
+        engine: Engine,
+        spare_seconds: float,
+        seconds: float = math.inf,
     ) -> None:
-        self._spare_seconds = spare_seconds
+        self._spare_seconds, self._seconds = spare_seconds, seconds
+        self._climber = Climber(members, self._act)
         self._client, self._processes, self._engine = client, members, engine
         self._cores: list[int | None] = list(range(engine.cores)) if engine.cores > 1 else [None]
         # For each batch size, how long the answers had to be for it to fill, and how far it filled.
@@ -77,16 +92,23 @@ class Sender:
     async def _sweep(self, step: PlannedStep) -> None:
         """Sends a sweep. If outside traffic shared a batch, repeats it slowly, checking each batch."""
         try:
-            await self._processes.command("watch")
-            before = self._shared_steps()
-            await self._each(step, self._act)
-            await self._processes.refresh()
-            if self._shared_steps() > before:
-                self._sent.refusals.clear()
-                async with asyncio.timeout(self._spare_seconds):
-                    await self._each(step, self._act_alone)
+            async with self.watching():
+                before = self._shared_steps()
+                await self._each(step, self._act)
+                await self._processes.refresh()
+                if self._shared_steps() > before:
+                    self._sent.refusals.clear()
+                    async with asyncio.timeout(self._spare_seconds):
+                        await self._each(step, self._act_alone)
         except (_SharedBatchError, TimeoutError):
             self._sent.warnings.append(OUTSIDE_TRAFFIC)
+
+    @contextlib.asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        """Has the workers look into each step's requests, which they otherwise only count."""
+        try:
+            await self._processes.command("watch")
+            yield
         finally:
             self._processes.tell("unwatch")
 
@@ -102,6 +124,7 @@ class Sender:
                         raise
                     error = failure
                     self._refused.append((action, error))
+            self._sent.failed += 1
             if error.is_refusal or error.is_denial:
                 self._sent.refusals.append(error)
             else:
@@ -135,6 +158,17 @@ class Sender:
                 await self._fill(action)
             case Beside():
                 await _all(self._beside(action, core) for core in self._cores)
+            case Ladder():
+                await self._climb(action)
+
+    async def _climb(self, ladder: Ladder) -> None:
+        seconds, top = self._seconds * ladder.time_share, max(ladder.rungs[-1])
+        if (reached := await self._climber.climb(ladder, seconds)) < top:
+            short = f"Its {seconds:.0f} s were enough for {reached} of {top} tokens."
+            if ladder.one_step:
+                self._sent.warnings.append(f"{short} Raise `warmup.timeoutSeconds`.")
+            else:
+                self._sent.note = short
 
     async def _act_alone(self, action: Action) -> None:
         match action:
@@ -147,6 +181,9 @@ class Sender:
                     await self._alone(2, 1, partial(self._send_longer, request, running))
             case Request():
                 await self._alone(1, 1, partial(self._send_longer, action, None))
+            case Ladder():
+                # Outside rows only change a step's size by a few tokens, so once more is as good as alone.
+                await self._climb(action)
 
     async def _send_longer(self, request: Request, running: Request | None, length: int) -> None:
         longer = replace(request, body={**request.body, "max_tokens": length})

@@ -53,9 +53,9 @@ def test_steps_run_in_the_documented_order():
 @pytest.mark.parametrize(
     ("task", "expected"),
     [
-        ("embed", {"embeddings", "scoring", "long-prompt", "full-batch"}),
-        ("classify", {"classification", "scoring", "long-prompt", "full-batch"}),
-        ("token_classify", {"long-prompt", "full-batch"}),
+        ("embed", {"embeddings", "scoring", "prefill-sizes", "long-prompt", "full-batch"}),
+        ("classify", {"classification", "scoring", "prefill-sizes", "long-prompt", "full-batch"}),
+        ("token_classify", {"prefill-sizes", "long-prompt", "full-batch"}),
         ("token_embed", {"scoring"}),
         ("transcription", {"transcription", "translation", "speech-options", "full-batch"}),
         ("realtime", set()),
