@@ -21,8 +21,7 @@ class Upload:
 
 def form(fields: Mapping[str, Any], file: Upload) -> aiohttp.FormData:
     """Makes the form. A list repeats its field, a null is left out, and what is not text goes as JSON."""
-    # Quoting would turn the name `timestamp_granularities[]` into one that vLLM does not know.
-    data = aiohttp.FormData(quote_fields=False)
+    data = aiohttp.FormData()
     for name, value in fields.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not None:

@@ -85,7 +85,7 @@ def transcription(engine: Engine) -> PlannedStep:
     _need_speech(engine)
     actions = [
         requests.smallest_transcription(engine.model),
-        _detecting(requests.transcription(engine.model, wav(1, CD_RATE))),
+        requests.transcription(engine.model, wav(1, CD_RATE)),
         requests.transcription(engine.model, wav(2), **SPEECH_STREAM),
         _long_clip(engine, min(2, largest_batch(engine))),
     ]
@@ -110,12 +110,13 @@ def _sampling_options(engine: Engine) -> list[Options]:
 
 
 def speech_options(engine: Engine) -> PlannedStep:
-    """Timestamps, which use logprobs, and sampling. A model that also generates has other steps for that."""
+    """Language detection, timestamps and, unless the steps for text cover it, sampling."""
     _need_speech(engine)
     most = min(largest_batch(engine), 2 if engine.cpu else MAX_CHUNKS)
     actions: list[Action] = [
         _long_clip(engine, count, **requests.TIMESTAMPS) for count in sorted({1, min(2, most)})
     ]
+    actions.append(_detecting(requests.transcription(engine.model, wav(1))))
     if only_transcribes(engine):
         options = _sampling_options(engine)
         # On the CPU each request costs a slow pass of the encoder, and the last has every option.
