@@ -68,6 +68,7 @@ class Climber:
             steps = [worker.tokens_since_mark for worker in await self._processes.refresh()]
             if is_sure:
                 return
-            if all(tokens is None or abs(tokens - size) < ALIGNMENT for tokens in steps):
+            # A few more tokens are those of outside traffic.
+            if all(tokens is None or 0 <= tokens - size < ALIGNMENT for tokens in steps):
                 self._splits.sort(key=choice.__ne__)
                 return

@@ -90,12 +90,15 @@ class Findings:
             return f"{extent} found nothing.{failed}"
         kernels = sorted({name for change in self.cold for name in change.kernels})
         named = f" ({', '.join(kernels[:3])}{', ...' * (len(kernels) > 3)})" if kernels else ""
-        compiles = counted(sum(change.compiles for change in self.cold), "cold kernel")
-        allocations = counted(sum(change.allocations for change in self.cold), "device allocation")
+        found = []
+        if compiles := sum(change.compiles for change in self.cold):
+            found.append(counted(compiles, "cold kernel") + named)
+        if allocations := sum(change.allocations for change in self.cold):
+            found.append(counted(allocations, "device allocation"))
         end = f"and then nothing in {counted(self.clean_passes, 'pass', 'passes')}"
         if not self.clean_passes:
             end = f"and was still finding some on {self.cold[-1].label} when it had to stop"
-        return f"New traffic found {compiles}{named} and {allocations}, {end}.{failed}"
+        return f"New traffic found {' and '.join(found)}, {end}.{failed}"
 
 
 class Proof:

@@ -68,6 +68,23 @@ def test_next_start_loads_what_was_compiled_and_needs_no_sweep(start):
     assert sorted(later.placed) == ["a", "b"]
 
 
+def test_next_start_learns_the_largest_arena_that_a_sweep_called_for(start):
+    for size in (300, 500, 400):
+        begun = start()
+        begun.records.swept("sweep", size)
+        begun.settle()
+    assert (start().records.arena_bytes, start(rank=1).records.arena_bytes) == (500, 0)
+
+
+def test_compile_with_no_record_costs_only_its_own_sweep_the_note(start):
+    first = start()
+    first.sweep(record("a"), None)
+    first.records.begin_sweep()
+    first.records.swept("next")
+    first.settle()
+    assert start().settle()["covered"] == ["next"]
+
+
 @pytest.mark.parametrize("other", [{"rank": 1}, {"configuration": "other flags"}])
 def test_another_rank_or_configuration_gets_the_kernels_but_sweeps_again(start, other):
     start().sweep(record("a"))

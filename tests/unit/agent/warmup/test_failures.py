@@ -230,7 +230,7 @@ async def test_pass_that_allocates_grows_the_arena_and_is_repeated(pod):
     pod.new_engine(ranks=2).on_request = allocate_once
     status = await pod.warm()
     assert pod.engine.extras == [0, 0, 300 * MIB, 300 * MIB]
-    assert step(status, "verify").detail == "Pass 2 allocated and compiled nothing."
+    assert "found 1 device allocation, and then nothing in 3 passes" in step(status, "verify").detail
 
 
 async def test_pass_that_never_settles_is_ready_with_a_warning(pod):

@@ -71,9 +71,9 @@ def test_worker_reads_request_ids_only_while_it_is_told_to_watch():
     counts = []
     for command in ("mark", "watch", "unwatch"):
         worker.obey({"do": command})
-        worker._before_step([f"cmpl-{OWN_ID}1-0", "cmpl-9"])
-        counts.append(worker.report()["shared_steps"])
-    assert counts == [0, 1, 1]
+        worker._before_step({f"cmpl-{OWN_ID}1-0": 40, "cmpl-9": 1})
+        counts.append((worker.report()["shared_steps"], worker.report()["tokens_since_mark"]))
+    assert counts == [(0, 0), (1, 41), (1, 41)]
 
 
 async def test_only_built_in_requests_are_marked_as_ours():
