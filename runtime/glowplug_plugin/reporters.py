@@ -1,7 +1,6 @@
 """What the plugin does in each kind of vLLM process. `register` installs it."""
 
 import asyncio
-import multiprocessing
 import os
 import signal
 import sys
@@ -18,6 +17,8 @@ from glowplug_plugin import (
     safe_hooks,
     startup_errors,
     vllm_hooks,
+    vllm_kv,
+    vllm_launch,
     vllm_lora,
     vllm_memory,
 )
@@ -44,10 +45,14 @@ def register() -> None:
         counter = RequestCounter()
         safe_hooks.attempt("failure hook", startup_errors.watch_process)
         cache_restore.restore()
-        if ":" in os.environ.get(POD_IPS_ENV, ""):
-            # The pod has an IPv6 address. This socket takes IPv4 too.
-            safe_hooks.attempt("host hook", vllm_hooks.default_host, "::")
-        safe_hooks.attempt("headless hook", vllm_hooks.mark_headless)
+        # For a pod that has an IPv6 address. This socket takes IPv4 too.
+        if any_host := "::" if ":" in os.environ.get(POD_IPS_ENV, "") else None:
+            safe_hooks.attempt("host hook", vllm_hooks.default_host, any_host)
+        safe_hooks.attempt("multi-port hook", vllm_launch.mark_ports, any_host)
+        safe_hooks.attempt(
+            "headless hook", vllm_hooks.mark_headless, lambda: vllm_launch.find_rust_parent(Rust)
+        )
+        safe_hooks.attempt("Rust hook", vllm_launch.on_rust_child, Rust)
         safe_hooks.attempt("request counter hook", vllm_hooks.add_middleware, counter.middleware)
         safe_hooks.attempt("server hook", vllm_hooks.on_server, lambda *given: Server(counter, *given))
         safe_hooks.attempt("core hook", vllm_hooks.on_core, Core, startup_errors.note)
@@ -61,6 +66,15 @@ def _now() -> float:
 
 def _process_start() -> float:
     return int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+
+
+def _end_if_told(command: Report, top_process: int) -> None:
+    if command["do"] == "stop":
+        # A shell that is process 1 passes no signal on.
+        os.kill(top_process, signal.SIGTERM)
+    elif command["do"] == "exit":
+        # A blocked event loop never gets to SIGTERM, and process 1 cannot send itself SIGKILL.
+        os._exit(1)
 
 
 class Server(Reporter):
@@ -88,13 +102,7 @@ class Server(Reporter):
     def obey(self, command: Report) -> None:
         if command["do"] == "drain":
             self._counter.draining = True
-        elif command["do"] == "stop":
-            # A shell that is process 1 passes no signal on. Several servers have a parent that outlives them.
-            parent = multiprocessing.parent_process()
-            os.kill((parent and parent.pid) or os.getpid(), signal.SIGTERM)
-        elif command["do"] == "exit":
-            # A blocked event loop never gets to SIGTERM, and process 1 cannot send itself SIGKILL.
-            os._exit(1)
+        _end_if_told(command, vllm_launch.top_process())
 
     def report(self) -> Report:
         # A stuck event loop accepts no requests, and so looks idle. This thread still runs, and times it.
@@ -116,8 +124,26 @@ class Server(Reporter):
         }
 
 
+class Rust(Reporter):
+    """Reports where a Rust front end will listen, and obeys `stop` and `exit` in its place."""
+
+    role = "rust"
+
+    def __init__(self, listener: Report, top_process: int) -> None:
+        super().__init__()
+        self._listener, self._top_process = listener, top_process
+        self._times = safe_hooks.attempt("clock", lambda: {"process": _process_start()})
+        self.start()
+
+    def obey(self, command: Report) -> None:
+        _end_if_told(command, self._top_process)
+
+    def report(self) -> Report:
+        return {"settings": self._listener, "times": self._times or {}}
+
+
 class Core(Reporter):
-    """Reports whether an engine core is asleep or paused."""
+    """Reports whether an engine core is asleep or paused, and the requests that it still has."""
 
     role = "core"
 
@@ -125,6 +151,7 @@ class Core(Reporter):
         super().__init__()
         self._core = core
         self._pauses = 0
+        self._connectors = safe_hooks.attempt("connectors", lambda: vllm_kv.connectors(core.vllm_config))
         vllm_hooks.on_pause_or_resume(core, self._paused_or_resumed)
         self.start()
 
@@ -137,6 +164,8 @@ class Core(Reporter):
             "asleep": vllm_hooks.is_asleep(self._core),
             "pauses": self._pauses,
             "accounted": safe_hooks.attempt("cache sizes", vllm_memory.of_core, self._core),
+            "connectors": self._connectors or [],
+            **(safe_hooks.attempt("held blocks", vllm_kv.requests, self._core) or {}),
         }
 
 

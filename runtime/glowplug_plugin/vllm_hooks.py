@@ -12,10 +12,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from glowplug_plugin import safe_hooks
+from glowplug_plugin import safe_hooks, vllm_kv
 
 Callback = Callable[..., object]
 HEADLESS_ENV = "GLOWPLUG_HEADLESS"
+# Set in the multi-port mode, to the number of the pod's ranks.
+PORTS_ENV = "GLOWPLUG_PORTS"
 # A chat template can be a flag's value, and a report has a size limit.
 MAX_WORD = 200
 
@@ -46,14 +48,24 @@ def _after_any(owner: Any, names: tuple[str, ...], callback: Callback) -> None:
             safe_hooks.after(owner, name, callback)
 
 
+def _ports() -> int:
+    return int(os.environ.get(PORTS_ENV, "1"))
+
+
+def _queue_limit(scheduler: Any, name: str) -> int | None:
+    """A limit for the whole pod. In the multi-port mode, each rank has a queue of its own."""
+    limit: int | None = getattr(scheduler, name, None)
+    return limit and limit * _ports()
+
+
 def limits(config: Any) -> dict[str, Any]:
     model, scheduler, lora = config.model_config, config.scheduler_config, config.lora_config
     media = model.multimodal_config
     return {
         "max_num_seqs": scheduler.max_num_seqs,
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
-        "max_queued_requests": getattr(scheduler, "max_num_queued_reqs", None),
-        "max_queued_tokens": getattr(scheduler, "max_num_queued_tokens", None),
+        "max_queued_requests": _queue_limit(scheduler, "max_num_queued_reqs"),
+        "max_queued_tokens": _queue_limit(scheduler, "max_num_queued_tokens"),
         "hidden_size": model.get_hidden_size(),
         "max_logprobs": model.max_logprobs,
         "vocab_size": model.get_vocab_size(),
@@ -122,11 +134,16 @@ def default_host(host: str) -> None:
             names["setup_server"] = wrap(names["setup_server"])
 
 
-def mark_headless() -> None:
+def mark_headless(unless: Callable[[], bool] = lambda: False) -> None:
     """Sets a variable for the workers to inherit under `vllm serve --headless`, which tells them nothing."""
+
+    def mark() -> None:
+        if not unless():
+            os.environ[HEADLESS_ENV] = "1"
+
     serve = sys.modules.get("vllm.entrypoints.cli.serve")
     if hasattr(serve, "run_headless"):
-        safe_hooks.watch(serve, "run_headless", before=lambda: os.environ.update({HEADLESS_ENV: "1"}))
+        safe_hooks.watch(serve, "run_headless", before=mark)
 
 
 def unfinished_requests(client: Any) -> int:
@@ -141,20 +158,29 @@ def _server_namespaces() -> list[dict[str, Any]]:
     return [getattr(module, "__dict__", {}) for module in ours]
 
 
+def listener(args: Any) -> dict[str, Any]:
+    """Returns how the API server that has these arguments takes requests."""
+    keys = args.api_key or os.environ.get("VLLM_API_KEY") or ""
+    return {
+        "host": args.host or "",
+        "port": args.port,
+        "ports": _ports(),
+        "tls": bool(args.ssl_certfile),
+        "command": [*_command(), *_as_flags(args)],
+        "api_key": keys if isinstance(keys, str) else keys[0],
+    }
+
+
 def _settings(args: Any, config: Any, tasks: Any) -> dict[str, Any]:
     import vllm
     from vllm import envs
 
     parallel = config.parallel_config
     requests = (names.get("CompletionRequest") for names in _server_namespaces())
-    keys = args.api_key or os.environ.get("VLLM_API_KEY") or ""
     return {
+        **listener(args),
         "version": vllm.__version__,
-        "host": args.host or "",
-        "port": args.port,
-        "tls": bool(args.ssl_certfile),
-        "command": [*_command(), *_as_flags(args)],
-        "api_key": keys if isinstance(keys, str) else keys[0],
+        "connectors": safe_hooks.attempt("connectors", vllm_kv.connectors, config) or [],
         "tasks": list(tasks),
         "tools": bool(args.enable_auto_tool_choice and args.tool_call_parser),
         "tokenizer": not (config.model_config.skip_tokenizer_init or getattr(args, "tokens_only", False)),
@@ -163,8 +189,8 @@ def _settings(args: Any, config: Any, tasks: Any) -> dict[str, Any]:
         "model": str(config.model_config.served_model_name),
         "max_model_len": config.model_config.max_model_len,
         "sequences_per_request": min(getattr(envs, name, sys.maxsize) for name in _REQUEST_LIMITS),
-        "servers": getattr(parallel, "_api_process_count", 1),
-        "engines": parallel.data_parallel_size_local,
+        "servers": getattr(parallel, "_api_process_count", 1) * _ports(),
+        "engines": parallel.data_parallel_size_local * _ports(),
         "ranks": getattr(parallel, "local_world_size", parallel.world_size),
         "world_size": parallel.world_size,
         "token_id_requests": any(

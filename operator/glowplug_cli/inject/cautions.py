@@ -33,9 +33,10 @@ def _about_serving(template: Template, pod: Json, engine: Json) -> Iterator[str]
             "If your router wakes pods, use --observe-only."
         )
     if vllm_flags.is_loopback(words) and not _may_have_proxy(template, pod, engine):
+        remedy = vllm_flags.RUST_HOST if vllm_flags.is_rust(words) else "Remove --host"
         yield (
             f"{name} has a loopback address in --host, and the pod seems to have no proxy, so it will be "
-            "Ready and refuse every connection through a Service. Remove --host."
+            f"Ready and refuse every connection through a Service. {remedy}."
         )
 
 

@@ -10,7 +10,7 @@ from glowplug_operator.manifests import shell, vllm_flags
 from glowplug_operator.manifests.pod import DEFAULT_PORT
 
 _SERVES = re.compile(
-    r"\bvllm[\s\\]+serve\b|\bvllm[./]entrypoints\b(?!\S*run_batch|\S*\s+(?:bench|run.batch)\b)"
+    r"\bvllm(?:-rs)?[\s\\]+serve\b|\bvllm[./]entrypoints\b(?!\S*run_batch|\S*\s+(?:bench|run.batch)\b)"
 )
 _JOINS = re.compile(r"\bray[\s\\]+start\b(?:[^;&|\n]|\\\n)*--address\b|\.sh[\s\\]+worker\b")
 _BRANCHES = re.compile(

@@ -43,9 +43,9 @@ def _reason_to_keep(probe: Json, engine: Json, others: Sequence[Json]) -> str | 
     is_theirs = any(str(each["containerPort"]) == port for each in theirs)
     is_route = not probe.get("grpc") and request.get("path", "/health") in _VLLM_ROUTES
     is_vllm = port == str(own) if own else not is_theirs and (is_route or port == str(DEFAULT_PORT))
-    return (
-        None if is_vllm or port == str(agent_names.PORT) else f"checks port {port}, which may not be vLLM's"
-    )
+    # /readyz covers every rank of the multi-port mode, and so all that its supervisor checks.
+    covered = {agent_names.PORT, *vllm_flags.other_ports(engines.server_words(engine), own or DEFAULT_PORT)}
+    return None if is_vllm or port in map(str, covered) else f"checks port {port}, which may not be vLLM's"
 
 
 def start_seconds(engine: Json, config: Config) -> int:

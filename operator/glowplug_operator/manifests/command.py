@@ -15,7 +15,7 @@ _LAST_MODULE_IMAGE = (0, 11, 0)
 # So is that of Red Hat's. `vllm serve` takes --model too, should they change.
 _MODULE_IMAGE = re.compile(r"(^|/)(rhaiis/vllm-|modh/vllm[:@]|rhoai/odh-vllm-)")
 _SHELLS = ("sh", "bash", "ash", "dash", "zsh")
-_STARTS_VLLM = re.compile(r"\bvllm(\s+(serve|launch|run-batch)\b|[./]entrypoints)")
+_STARTS_VLLM = re.compile(r"\bvllm((-rs)?\s+(serve|launch|render|run-batch)\b|[./]entrypoints)")
 # Far more than any real command has.
 _MAX_WORDS, _MAX_STARTS = 4096, 8
 

@@ -37,7 +37,7 @@ def settle(template: Json, spec: Spec, port: int) -> None:
     pod = template["spec"]
     engine = pod["containers"][0]
     obstacle = command.obstacle(engine)
-    if obstacle is None or obstacle.outcome is Outcome.PARTLY_WARM:
+    if obstacle is None:
         return
     if any(follows_agent(pod, kind) for kind in _GATES):
         if spec.warmup.on_failure != "Serve":

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from glowplug_agent.api import flags
 from glowplug_agent.api import names as agent
-from glowplug_agent.api import unwarmable
 from glowplug_operator.api import names
 from glowplug_operator.api.types import Json, Notice, Spec
 from glowplug_operator.manifests import (
@@ -23,8 +23,7 @@ _DEFAULT_GRACE_SECONDS = 30
 
 def _unwarmable(_: Spec, __: Json, engine: Json) -> Iterator[str]:
     if obstacle := command.obstacle(engine):
-        cold = "the other ranks" if obstacle.outcome is unwarmable.Outcome.PARTLY_WARM else "the pods"
-        yield f"`{obstacle.flag}` {obstacle.why}, so {cold} serve cold. {obstacle.remedy}."
+        yield f"`{obstacle.flag}` {obstacle.why}, so the pods serve cold. {obstacle.remedy}."
 
 
 def _own_probes(_: Spec, pod: Json, engine: Json) -> Iterator[str]:
@@ -68,10 +67,22 @@ def _script_port(_: Spec, __: Json, engine: Json) -> Iterator[str]:
 
 
 def _loopback(_: Spec, __: Json, engine: Json) -> Iterator[str]:
-    if _served_port(engine) and vllm_flags.is_loopback(command.vllm_words(engine)[-1]):
+    words = command.vllm_words(engine)[-1]
+    if _served_port(engine) and vllm_flags.is_loopback(words):
+        remedy = vllm_flags.RUST_HOST if vllm_flags.is_rust(words) else "Remove the flag"
         yield (
-            "--host is a loopback address, so the Service cannot reach vLLM. Remove the flag, or declare "
+            f"--host is a loopback address, so the Service cannot reach vLLM. {remedy}, or declare "
             f"the port {names.ENGINE_PORT_NAME} on a proxy's container in spec.podTemplate."
+        )
+
+
+def _other_ranks(_: Spec, __: Json, engine: Json) -> Iterator[str]:
+    served, ports = _served_port(engine), [each["containerPort"] for each in engine.get("ports") or []]
+    if served and flags.is_multi_port(command.vllm_words(engine)[-1]) and served + 1 not in ports:
+        yield (
+            f"Each data-parallel rank has a port of its own, and the Service sends only to port {served}. "
+            f"Have your router send to the ports from {served + 1} on too, and declare them on the "
+            "container vllm in spec.podTemplate."
         )
 
 
@@ -135,6 +146,7 @@ _CHECKS: dict[str, Callable[[Spec, Json, Json], Iterator[str]]] = {
     "SpecNotPassed": _dropped,
     "ScriptPort": _script_port,
     "LoopbackHost": _loopback,
+    "UnservedRanks": _other_ranks,
     "UnusedVolume": _unused_mounts,
     "ShortDrain": _short_drain,
     "DeviceCount": _device_count,

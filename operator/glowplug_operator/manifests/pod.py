@@ -69,7 +69,7 @@ def _expose(pod: Json, engine: Json, words: list[str]) -> int:
     """Makes sure that some container has the port that the Service targets. Returns vLLM's own port."""
     flagged = vllm_flags.container_port(words, engine)
     number = flagged or _named_port([engine]) or DEFAULT_PORT
-    if number == agent.PORT:
+    if agent.PORT in (number, *vllm_flags.other_ports(words, number)):
         raise InputError.at("spec.args", f"port {agent.PORT} is the agent's. Choose another --port.")
     if _named_port(pod["containers"] + pod["initContainers"]) is None:
         if flagged is None and vllm_flags.has(words, "--port"):

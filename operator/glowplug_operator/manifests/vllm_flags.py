@@ -17,6 +17,8 @@ _LONG_SIZES = (
 )
 _SHORT_SIZES = ("-tp", "-pp", "-dp", "-dpl", "-pcp")
 _LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|\[?::1\]?")
+_SUPERVISOR_PORT, _FEWEST_RANKS = 9256, 2
+RUST_HOST = "Give `vllm-rs` the flag --host 0.0.0.0"
 VARIABLE = re.compile(r"\$\(([^)]+)\)")
 
 
@@ -35,9 +37,26 @@ def port(args: Sequence[str], env: Mapping[str, str]) -> int | None:
     return int(text) if re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536 else None
 
 
+def other_ports(args: Sequence[str], first: int) -> set[int]:
+    """Returns the ports that the multi-port mode opens beside `first`: its supervisor's, and the ranks'."""
+    if not flags.is_multi_port(args):
+        return set()
+    supervisor = flags.setting(args, "--data-parallel-supervisor-port", "--data-parallel-su") or ""
+    ranks = flags.setting(args, "--data-parallel-size-local", "--data-parallel-size-", "-dpl") or ""
+    count = int(ranks) if re.fullmatch("[0-9]{1,3}", ranks) else _FEWEST_RANKS
+    own = int(supervisor) if re.fullmatch("[0-9]{1,5}", supervisor) else _SUPERVISOR_PORT
+    return {own, *range(first + 1, first + count)}
+
+
+def is_rust(args: Sequence[str]) -> bool:
+    """Whether the command is `vllm-rs`, the Rust front end that starts its own engine."""
+    return any(word.rpartition("/")[2] == "vllm-rs" for word in args)
+
+
 def is_loopback(args: Sequence[str]) -> bool:
-    """Whether `--host` makes vLLM listen only to its own pod."""
-    return bool(_LOOPBACK.fullmatch(flags.last_value(args, "--hos", "--host")))
+    """Whether `--host`, or its default, makes vLLM listen only to its own pod."""
+    default = "127.0.0.1" if is_rust(args) and not any("$" in word for word in args) else ""
+    return bool(_LOOPBACK.fullmatch(flags.last_value(args, "--hos", "--host") or default))
 
 
 def container_port(args: Sequence[str], container: Json) -> int | None:

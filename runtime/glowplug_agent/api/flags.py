@@ -24,6 +24,21 @@ def last_value(args: Sequence[str], *names: str) -> str:
     return next((value for name, value in reversed(list(read(args))) if name in names), "")
 
 
+def setting(words: Sequence[str], flag: str, shortest: str, *short: str) -> str | None:
+    """Returns a flag's last value, or None if it is absent or negated. argparse also takes a prefix."""
+    found = None
+    for name, value in read(words):
+        plain = name.replace("--no-", "--", 1)
+        if plain in short or (plain.startswith(shortest) and flag.startswith(plain)):
+            found = value if plain == name else None
+    return found
+
+
+def is_multi_port(args: Sequence[str]) -> bool:
+    """Whether each data-parallel rank gets an API server and a port of its own."""
+    return setting(args, "--data-parallel-multi-port-external-lb", "--data-parallel-mu", "-dpm") is not None
+
+
 def is_headless(args: Sequence[str]) -> bool:
     return "--headless" in args
 

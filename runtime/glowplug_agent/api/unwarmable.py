@@ -16,7 +16,6 @@ class Outcome(Enum):
     UNSEEN = auto()
     # The warm-up fails at once, so `onFailure` applies.
     FAILS = auto()
-    PARTLY_WARM = auto()
 
 
 @dataclass(frozen=True)
@@ -29,44 +28,33 @@ class Obstacle:
     outcome: Outcome = Outcome.UNSEEN
 
 
-def _last(words: Sequence[str], flag: str, shortest: str, *short: str) -> str | None:
-    """Returns a flag's last value, or None if it is absent or negated. argparse also takes a prefix."""
-    found = None
-    for name, value in flags.read(words):
-        plain = name.replace("--no-", "--", 1)
-        if plain in short or (plain.startswith(shortest) and flag.startswith(plain)):
-            found = value if plain == name else None
-    return found
-
-
 def _runs(module: str) -> Callable[[Sequence[str]], bool]:
     """Matches a module of `vllm.entrypoints`, run with `python -m` or by its path."""
     pattern = re.compile(rf"(-m|.*/)?vllm[./]entrypoints[./]{module}(\.py)?")
     return lambda words: any(map(pattern.fullmatch, words))
 
 
-def _has_subcommand(words: Sequence[str], name: str) -> bool:
-    return any(program.rpartition("/")[2] == "vllm" and word == name for program, word in pairwise(words))
+def _has_subcommand(words: Sequence[str], name: str, program: str = "vllm") -> bool:
+    return any(path.rpartition("/")[2] == program and word == name for path, word in pairwise(words))
 
 
 def _wants_client_certificate(words: Sequence[str]) -> bool:
     # 2 is ssl.CERT_REQUIRED. It does nothing without a certificate, which a config file may name.
-    has_tls = flags.has(words, "--config") or _last(words, "--ssl-certfile", "--ssl-certf")
-    return bool(has_tls) and _last(words, "--ssl-cert-reqs", "--ssl-cert-") == "2"
+    has_tls = flags.has(words, "--config") or flags.setting(words, "--ssl-certfile", "--ssl-certf")
+    return bool(has_tls) and flags.setting(words, "--ssl-cert-reqs", "--ssl-cert-") == "2"
 
 
 _NO_HTTP = "serves gRPC and no HTTP, which the warm-up's requests need"
 _SERVE = "Run `vllm serve`"
-_MULTI_PORT = "--data-parallel-multi-port-external-lb"
 
 _TABLE: dict[Obstacle, Callable[[Sequence[str]], bool]] = {
     Obstacle("--grpc", _NO_HTTP, "Remove the flag"): (
-        lambda words: _last(words, "--grpc", "--grpc") is not None
+        lambda words: flags.setting(words, "--grpc", "--grpc") is not None
     ),
     Obstacle("vllm.entrypoints.grpc_server", _NO_HTTP, _SERVE): _runs("(launchers[./])?grpc_server"),
     Obstacle(
         "--uds", "listens on a Unix socket, which the agent cannot reach", "Use --port", Outcome.FAILS
-    ): (lambda words: bool(_last(words, "--uds", "--ud"))),
+    ): (lambda words: bool(flags.setting(words, "--uds", "--ud"))),
     Obstacle(
         "--ssl-cert-reqs",
         "requires a client certificate, which the agent does not have",
@@ -78,13 +66,7 @@ _TABLE: dict[Obstacle, Callable[[Sequence[str]], bool]] = {
         "makes every compile fatal, and the warm-up compiles on purpose",
         "Use --jit-monitor-mode=warn",
         Outcome.FAILS,
-    ): lambda words: _last(words, "--jit-monitor-mode", "--jit-monitor-m") == "error",
-    Obstacle(
-        _MULTI_PORT,
-        "serves each rank on a port of its own, and the agent warms only one port",
-        "Use --data-parallel-hybrid-lb, or one pod for each rank with --data-parallel-external-lb",
-        Outcome.PARTLY_WARM,
-    ): lambda words: _last(words, _MULTI_PORT, "--data-parallel-mu", "-dpm") is not None,
+    ): lambda words: flags.setting(words, "--jit-monitor-mode", "--jit-monitor-m") == "error",
     Obstacle(
         "vllm.entrypoints.api_server", "is a demo server without the OpenAI API that the warm-up uses", _SERVE
     ): _runs("api_server"),
@@ -93,6 +75,9 @@ _TABLE: dict[Obstacle, Callable[[Sequence[str]], bool]] = {
             (_has_subcommand(words, "launch") and "render" in words)
             or _runs("launchers[./]render[./]entry")(words)
         )
+    ),
+    Obstacle("vllm-rs render", "only renders prompts, and has no engine to warm", "Run `vllm-rs serve`"): (
+        lambda words: _has_subcommand(words, "render", "vllm-rs")
     ),
     Obstacle("vllm run-batch", "works through a file and serves no requests", _SERVE): (
         lambda words: _has_subcommand(words, "run-batch") or _runs("(openai|launchers)[./]run_batch")(words)

@@ -64,11 +64,13 @@ class Health:
             self._failing_since = time.monotonic()
         # Any other error is a middleware's, and says nothing of the engine.
         self._failures = self._failures + 1 if status == HTTPStatus.SERVICE_UNAVAILABLE else 0
-        if self._unreachable is None and boot.settings:
-            self._unreachable = await _why_unreachable(boot.settings.port)
+        if self._unreachable is None and boot.listeners:
+            # `vllm-rs serve` listens on loopback unless it is told otherwise.
+            remedy = "Remove `--host`" if boot.settings else "Set `--host` to 0.0.0.0, or to :: for IPv6"
+            self._unreachable = await _why_unreachable(boot.listeners[0].port, remedy)
 
 
-async def _why_unreachable(port: int) -> str:
+async def _why_unreachable(port: int, remedy: str) -> str:
     """Connects to the pod's primary address, as a Service would."""
     address = os.environ.get(names.POD_IPS_ENV, "").partition(",")[0]
     if not address:
@@ -79,7 +81,7 @@ async def _why_unreachable(port: int) -> str:
         # Without the address, so that the warnings of several pods are one.
         return (
             f"vLLM takes no connection on port {port} of the pod's {'IPv6' if ':' in address else 'IPv4'} "
-            "address, so a Service cannot reach it. Remove `--host`, or declare the port of your proxy."
+            f"address, so a Service cannot reach it. {remedy}, or declare the port of your proxy."
         )
     writer.close()
     return ""

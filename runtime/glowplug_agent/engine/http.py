@@ -8,7 +8,8 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 import aiohttp
 
@@ -40,6 +41,13 @@ _RECEIVE_BYTES = 16 << 10
 _ERROR_BYTES = 1 << 16
 
 
+class Route(NamedTuple):
+    """One API server's base URL, and the headers that choose a core behind it."""
+
+    url: str
+    headers: Mapping[str, str]
+
+
 @dataclass(frozen=True)
 class Address:
     """An engine's base URL, its API key, and other headers that it wants. Both of those are secret."""
@@ -47,6 +55,20 @@ class Address:
     url: str
     api_key: str = field(default="", repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    # The URL of each engine core, where each has an API server of its own.
+    core_urls: tuple[str, ...] = field(default=(), repr=False)
+    # Otherwise a header chooses the core, and this is its value for the first one.
+    first_rank: int = field(default=0, repr=False)
+    # What a built-in request tells the engine's KV connector.
+    kv_transfer_params: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+
+    def routes(self, core: int | None) -> list[Route]:
+        """Where a request for that core goes. With None, any core will do, but each URL has to be asked."""
+        if core is None:
+            return [Route(url, {}) for url in self.core_urls or [self.url]]
+        if self.core_urls:
+            return [Route(self.core_urls[core], {})]
+        return [Route(self.url, {"X-data-parallel-rank": str(self.first_rank + core)})]
 
 
 @dataclass(frozen=True)
@@ -134,22 +156,40 @@ class Client:
         await self._session.close()
 
     async def get(self, path: str) -> str:
-        async with self._open("GET", path, path) as response:
+        """Returns the first server's page, once each server has answered."""
+        return (await self._on_routes(None, partial(self._get, path)))[0]
+
+    async def _get(self, path: str, route: Route) -> str:
+        async with self._open("GET", route.url + path, path) as response:
             return await response.text()
 
     async def send(self, request: Request, engine: int | None = None) -> int:
         """Posts, and returns how many tokens were generated or, by a pooling model, taken in."""
+        return sum(await self._on_routes(engine, partial(self._send_first_accepted, request)))
+
+    async def _on_routes(self, core: int | None, ask: Callable[[Route], Awaitable[T]]) -> list[T]:
+        routes = self._address.routes(core)
+        if len(routes) == 1:
+            return [await ask(routes[0])]
+        # One server's error must not cut short another's request, which may be loading an adapter.
+        answers = await asyncio.gather(*map(ask, routes), return_exceptions=True)
+        for answer in answers:
+            if isinstance(answer, BaseException):
+                raise answer
+        return cast(list[T], answers)
+
+    async def _send_first_accepted(self, request: Request, route: Route) -> int:
         *earlier, last = request, *request.fallbacks
         for each in earlier:
             try:
-                return await self._send(each, engine)
+                return await self._send(each, route)
             except RequestError as error:
                 if not (error.is_refusal or error.is_denial):
                     raise
-        return await self._send(last, engine)
+        return await self._send(last, route)
 
-    async def _send(self, request: Request, engine: int | None) -> int:
-        async with self._post(request, engine) as response:
+    async def _send(self, request: Request, route: Route) -> int:
+        async with self._post(request, route) as response:
             usage: dict[bytes, bytes] = {}
             window, ended = b"", False
             # An answer with logprobs can run to megabytes, so it is scanned and not kept.
@@ -169,7 +209,7 @@ class Client:
     @contextlib.asynccontextmanager
     async def holding(self, request: Request, engine: int | None = None) -> AsyncIterator[None]:
         """Keeps a streamed request running, from its first token to the end of the block."""
-        async with self._post(request, engine) as response:
+        async with self._post(request, self._address.routes(engine)[0]) as response:
             await self._check_stream(request, await response.content.readany(), response)
             drain = asyncio.create_task(_discard(response))
             try:
@@ -188,22 +228,23 @@ class Client:
             raise RequestError(reason, int(code[1]) if code else 500)
 
     def _post(
-        self, request: Request, engine: int | None
+        self, request: Request, route: Route
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        body = request.body
-        headers = {} if engine is None else {"X-data-parallel-rank": str(engine)}
+        body, headers = request.body, dict(route.headers)
         if not request.origin:
             body = {"cache_salt": secrets.token_hex(8), **body}
             headers["X-Request-Id"] = OWN_ID + request.tag + secrets.token_hex(8)
+            # Only the routes that generate from JSON pass these on.
+            if self._address.kv_transfer_params and request.generates and not request.file:
+                body["kv_transfer_params"] = dict(self._address.kv_transfer_params)
         name = f"{request.origin} ({request.path})" if request.origin else request.path
         content = {"data": form(body, request.file)} if request.file else {"json": body}
-        return self._open("POST", request.path, name, headers=headers, **content)
+        return self._open("POST", route.url + request.path, name, headers=headers, **content)
 
     @contextlib.asynccontextmanager
     async def _open(
-        self, method: str, path: str, name: str, **options: Any
+        self, method: str, url: str, name: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = self._address.url + path
         try:
             async with self._session.request(method, url, allow_redirects=False, **options) as response:
                 if response.status >= 300:

@@ -15,6 +15,7 @@ from glowplug_agent.engine.plugin_reports import (
     REPORT,
     CoreReport,
     Envelope,
+    RustReport,
     ServerReport,
     StartReport,
     WorkerReport,
@@ -143,6 +144,15 @@ class EngineProcesses:
     @property
     def servers(self) -> list[ServerReport]:
         return [p.report for p in self._processes.values() if isinstance(p.report, ServerReport)]
+
+    @property
+    def rust_servers(self) -> list[RustReport]:
+        return [p.report for p in self._processes.values() if isinstance(p.report, RustReport)]
+
+    @property
+    def has_requests(self) -> bool:
+        """Whether a request is in flight. Behind a Rust front end, only the engine cores can tell."""
+        return any(report.open for report in (self.cores if self.rust_servers else self.servers))
 
     @property
     def cores(self) -> list[CoreReport]:

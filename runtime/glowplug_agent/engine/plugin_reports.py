@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, SecretStr, TypeAdapter, model_validator
 
 from glowplug_agent.api import unwarmable
 from glowplug_agent.api.status import Accounted, Graphs, Kernels, MemorySplit, Sample
-from glowplug_agent.api.unwarmable import Obstacle, Outcome
+from glowplug_agent.api.unwarmable import Obstacle
 
 
 class Limits(BaseModel):
@@ -37,13 +37,19 @@ class _WithCommand(BaseModel):
     @classmethod
     def _look_up(cls, given: Any) -> Any:
         found = unwarmable.find(given.get("command", ())) if isinstance(given, dict) else None
-        return given | {"obstacle": found} if found and found.outcome is not Outcome.PARTLY_WARM else given
+        return given | {"obstacle": found} if found else given
 
 
-class Settings(_WithCommand):
-    """How vLLM's API server was started."""
+class Connector(BaseModel):
+    """One of the engine's KV connectors. `bidirectional` is NIXL's `bidirectional_kv_xfer`."""
 
-    version: str
+    name: str
+    bidirectional: bool = False
+
+
+class Listener(_WithCommand):
+    """How an API server, Python's or Rust's, takes requests."""
+
     host: str
     port: int
     tls: bool
@@ -51,6 +57,17 @@ class Settings(_WithCommand):
         default_factory=lambda read: read["obstacle"].flag if read.get("obstacle") else ""
     )
     api_key: SecretStr
+    # How many ports the pod's servers have. Each of several has one engine core behind it.
+    ports: int = 1
+    # The `X-data-parallel-rank` of the pod's first core. Python counts the local cores, and Rust all of them.
+    first_rank: int = 0
+
+
+class Settings(Listener):
+    """How vLLM's Python API server was started."""
+
+    version: str
+    connectors: list[Connector] = []
     tasks: list[str]
     tools: bool
     tokenizer: bool
@@ -99,10 +116,22 @@ class ServerReport(Envelope):
     stuck_seconds: float = 0
 
 
+class RustReport(Envelope):
+    """From the Python process beside a Rust front end, which loads no plugin itself."""
+
+    role: Literal["rust"]
+    settings: Listener
+    times: dict[str, float] = {}
+
+
 class CoreReport(Envelope):
     role: Literal["core"]
     asleep: bool
     pauses: int
+    # Unfinished requests, and finished ones whose KV blocks a connector still holds.
+    open: int = 0
+    held: int = 0
+    connectors: list[Connector] = []
 
 
 class StartReport(Envelope):
@@ -192,5 +221,7 @@ class WorkerReport(Envelope, _WithCommand):
 
 
 REPORT: TypeAdapter[Envelope] = TypeAdapter(
-    Annotated[ServerReport | CoreReport | StartReport | WorkerReport, Field(discriminator="role")]
+    Annotated[
+        ServerReport | RustReport | CoreReport | StartReport | WorkerReport, Field(discriminator="role")
+    ]
 )

@@ -23,7 +23,7 @@ def current_stage(processes: EngineProcesses) -> str:
 
 def stages(processes: EngineProcesses) -> list[Stage]:
     """Times the stages that have ended. A stage ends when the slowest process has ended it."""
-    times = [server.times for server in processes.servers] + [worker.times for worker in processes.workers]
+    times = [each.times for each in processes.servers + processes.rust_servers + processes.workers]
     ends = {name: max(at) for name in STAGES if (at := [each[name] for each in times if name in each])}
     began = min((each["process"] for each in times if "process" in each), default=None)
     if began is None:

@@ -55,7 +55,8 @@ async def running_agent(
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise InputError(f"Cannot listen on port {port}: {reason}. Choose another with --port.") from None
         exchange = functools.partial(caches.run, agent.engine_state)
-        async with _running(agent.run, boots.watch_without_plugin, agent.health.watch, exchange):
+        watches = boots.watch_without_plugin, boots.watch_rust, agent.health.watch
+        async with _running(agent.run, *watches, exchange):
             yield agent
 
 

@@ -1,4 +1,4 @@
-"""Waits until a pod that has left its Service has answered its last request."""
+"""Waits until a pod that has left its Service has answered its last request, and given up its blocks."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,9 @@ QUIET_SECONDS = 2.0
 # Wait this long for a paused engine: streams resume after a weight update, but a sleep may never end.
 PAUSE_SECONDS = 30.0
 _GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+_UNREAD = (
+    "The KV blocks of %d finished requests are still to be read after %d s. Raise `lifecycle.drainSeconds`."
+)
 
 
 async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
@@ -25,6 +28,10 @@ async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
     if servers := agent.members.servers:
         agent.members.tell("drain")
         return any(server.open for server in servers), sum(server.begun for server in servers)
+    if agent.members.rust_servers and (cores := agent.members.cores):
+        # Nothing of ours runs in a Rust front end, so the engine behind it has to tell.
+        agent.members.tell("report")
+        return any(core.open for core in cores), sum(worker.steps for worker in agent.members.workers)
     # The workers of a multi-node model get no answer here. They end when their leader has drained.
     with contextlib.suppress(RequestError, TimeoutError, ValueError):
         async with asyncio.timeout(5):
@@ -46,9 +53,11 @@ async def drain(agent: Agent, boot: Boot, *, settle: float, deadline: float) -> 
         while agent.facts.boot == boot.id and agent.journal.leave is leave:
             busy, count = await _activity(agent, client)
             now, before, steps = time.monotonic(), steps, [worker.steps for worker in processes.workers]
-            if busy or count != seen:
+            # A prefill request has been answered before the decode pod reads its blocks.
+            held = sum(core.held for core in processes.cores)
+            if busy or held or count != seen:
                 quiet_since, seen = now, count
-            if not processes.asleep or steps != before:
+            if held or not processes.asleep or steps != before:
                 awake_at = now
             if now - awake_at > PAUSE_SECONDS:
                 return
@@ -57,6 +66,8 @@ async def drain(agent: Agent, boot: Boot, *, settle: float, deadline: float) -> 
                     log.warning(
                         "Requests are still open after %d s. Raise `lifecycle.drainSeconds`.", deadline
                     )
+                elif held:
+                    log.warning(_UNREAD, held, deadline)
                 return
             if now - began >= settle and now - quiet_since >= QUIET_SECONDS:
                 return

@@ -68,8 +68,8 @@ class HangDetector:
         `nudge` is the probe request. `suspect` expects a step even if no request is in flight.
         """
         processes, now = self._processes, time.monotonic()
-        has_work = any(server.open for server in processes.servers)
-        expected = suspect or has_work or processes.longest_silence > SILENT_SECONDS
+        # Blocks that wait to be read by another pod are no work, and call for no step.
+        expected = suspect or processes.has_requests or processes.longest_silence > SILENT_SECONDS
         # A stuck API server counts by itself, since the other servers would keep the engines stepping.
         worst = max((server.stuck_seconds for server in processes.servers), default=0) / self._limit
         # An engine that refuses every request at once has none in flight.

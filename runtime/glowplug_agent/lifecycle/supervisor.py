@@ -170,7 +170,7 @@ class Supervisor:
 
     async def _release_hook(self, boot: Boot | None) -> None:
         """Lets SIGTERM through. A vLLM that is still starting may not act on that, so it is also killed."""
-        has_requests = any(server.open for server in self._agent.members.servers)
+        has_requests = self._agent.members.has_requests
         if not (self._may_have_served(boot) if boot else has_requests):
             self._files.kill_container()
         self._files.release_hook()
@@ -180,7 +180,8 @@ class Supervisor:
     def _kill_if_overdue(self, leave: Leave | None) -> None:
         """Ends a vLLM that has not obeyed SIGTERM, unless its `--shutdown-timeout` is finishing requests."""
         processes = self._agent.members
-        is_finishing = any(server.open for server in processes.servers) and not (leave and leave.hung)
+        has_work = processes.has_requests or any(core.held for core in processes.cores)
+        is_finishing = has_work and not (leave and leave.hung)
         if time.monotonic() > self._exit_by and not is_finishing:
             self._exit_by = math.inf
             self._files.kill_container()

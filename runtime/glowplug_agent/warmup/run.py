@@ -188,10 +188,8 @@ class WarmupRun:
 
     async def _inspect_engine(self, client: Client) -> Engine:
         settings, progress = self._boot.settings, self.progress
-        if settings and settings.refused_flag:
-            raise WarmupError(
-                f"glowplug cannot warm a vLLM that has `{settings.refused_flag}`. Remove that flag."
-            )
+        if flag := self._boot.refused_flag:
+            raise WarmupError(f"glowplug cannot warm a vLLM that has `{flag}`. Remove that flag.")
         engine = await learn(client, self._processes, settings, self._own)
         workers = self._processes.workers
         if not workers:

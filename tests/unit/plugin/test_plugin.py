@@ -70,7 +70,8 @@ def test_vllms_own_error_is_noted_and_goes_on_unchanged(method):
 
 
 async def test_core_reports_to_whichever_agent_is_there(monkeypatch):
-    engine = SimpleNamespace(scheduler=None, asleep=False)
+    engine = SimpleNamespace(scheduler=SimpleNamespace(requests={}), asleep=False)
+    engine.vllm_config = SimpleNamespace(kv_transfer_config=None)
     engine.is_sleeping = lambda: engine.asleep
     engine.sleep = lambda level: setattr(engine, "asleep", True)
     with tempfile.TemporaryDirectory() as folder:

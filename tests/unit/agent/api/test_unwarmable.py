@@ -2,8 +2,6 @@ import pytest
 
 from glowplug_agent.api import unwarmable
 
-MULTI_PORT = "--data-parallel-multi-port-external-lb"
-
 
 @pytest.mark.parametrize(
     ("command", "flag"),
@@ -16,8 +14,7 @@ MULTI_PORT = "--data-parallel-multi-port-external-lb"
         ("m --ssl_certfile c --ssl_cert_reqs=2", "--ssl-cert-reqs"),
         ("m --config c.yaml --ssl-cert-reqs 0 --ssl-cert-reqs 2", "--ssl-cert-reqs"),
         ("m --jit-monitor-mode error", "--jit-monitor-mode=error"),
-        (f"m {MULTI_PORT}", MULTI_PORT),
-        ("m -dpm", MULTI_PORT),
+        ("/opt/vllm-rs render m", "vllm-rs render"),
         ("python -m vllm.entrypoints.api_server", "vllm.entrypoints.api_server"),
         ("/usr/bin/vllm launch render m", "vllm launch render"),
         ("vllm run-batch -i in.jsonl", "vllm run-batch"),
@@ -41,7 +38,8 @@ def test_an_obstacle_is_named_without_its_value(command, flag):
         "m --ssl-certfile c --ssl-cert-reqs 2 --ssl-cert-reqs=1",
         "m --ssl-cert-reqs 2",
         "m --jit-monitor-mode=warn",
-        f"m {MULTI_PORT} --no-{MULTI_PORT[2:]}",
+        "m --data-parallel-multi-port-external-lb",
+        "vllm-rs serve render",
         "m --skip-tokenizer-init --tokens-only --return-sampling-mask --headless",
     ],
 )

@@ -30,13 +30,13 @@ def serving(page):
     ],
 )
 async def test_drain_goes_on_unless_the_gauges_say_idle(page, busy):
-    agent = SimpleNamespace(members=SimpleNamespace(servers=[]))
+    agent = SimpleNamespace(members=SimpleNamespace(servers=[], rust_servers=[]))
     assert await drain._activity(agent, serving(page)) == (busy, 0)
 
 
 @pytest.mark.parametrize("text", ["1.76669323045e+09", "1.7e+09", "not-a-number"])
-async def test_boot_id_is_the_digest_of_the_start_time_as_written(text):
-    found = await discovery._boot_id(serving(f"process_start_time_seconds {text}\n"))
+def test_boot_id_is_the_digest_of_the_start_time_as_written(text):
+    found = discovery._boot_id(f"process_start_time_seconds {text}\n")
     assert found == hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

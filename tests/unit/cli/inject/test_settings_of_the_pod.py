@@ -18,7 +18,7 @@ UNWARMABLE = {
     "--uds": "vllm serve m --uds=/run/a.sock",
     "--ssl-cert-reqs": "vllm serve m --ssl-certfile a --ssl-cert-reqs 2",
     "--jit-monitor-mode=error": "vllm serve m --jit-monitor-mode=error",
-    "--data-parallel-multi-port-external-lb": "vllm serve m --data-parallel-multi-port-external-lb",
+    "vllm-rs render": "vllm-rs render m",
     "vllm.entrypoints.api_server": "python3 -m vllm.entrypoints.api_server",
     "vllm launch render": "vllm launch render m",
     "vllm run-batch": "vllm run-batch -i a",

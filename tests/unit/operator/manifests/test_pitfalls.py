@@ -77,7 +77,6 @@ def test_pod_that_could_never_be_ready_is_refused_by_its_flag(spec, start):
         ({"args": ["--grpc"], **vllm(**OWN_PROBES)}, True),
         ({"args": ["--uds=/s"], **vllm(**OWN_PROBES)}, True),
         ({"args": ["--jit-monitor-mode=error"], "warmup": SERVE}, False),
-        ({"args": ["--data-parallel-multi-port-external-lb"]}, False),
     ],
 )
 def test_vllm_that_serves_without_a_whole_warm_up_keeps_its_probes_and_gets_a_warning(spec, measured):
