@@ -53,10 +53,8 @@ def of_core(core: Any) -> dict[str, int]:
     manager = _at(core, "structured_output_manager")
     for backend in list((_at(manager, "backends") or {}).values()) or [_at(manager, "backend")]:
         # Of the grammar backends, only xgrammar tells its size. A limit of -1 means none.
-        if (
-            size := _at(backend, "compiler.get_cache_size_bytes")
-        ) and backend.compiler.cache_limit_bytes() > 0:
-            fills.append(Fill(size(), backend.compiler.cache_limit_bytes()))
+        if isinstance(limit := _at(backend, "compiler.cache_limit_bytes"), int) and limit > 0:
+            fills.append(Fill(backend.compiler.get_cache_size_bytes(), limit))
     return report(fills)
 
 

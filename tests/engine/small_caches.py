@@ -4,6 +4,7 @@ import uuid
 from types import SimpleNamespace as Fake
 
 import torch
+import xgrammar
 from vllm.config import MultiModalConfig
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights, PackedLoRALayerWeights
@@ -31,6 +32,13 @@ assert held_by_server(cache.MultiModalProcessorOnlyCache(model), 9) == (4, 4)
 assert held_by_server(cache.LruKeyReplicatedSenderCache(model), 2) == (0, 0)
 config = Fake(model_config=model, parallel_config=Fake(world_size=1))
 assert held_by_server(cache.ShmObjectStoreSenderCache(config), 2) == (2, 4)
+
+compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo(["a", "b"]), cache_limit_bytes=MIB)
+compiler.compile_regex("a+b")
+sizes = vllm_memory.of_core(
+    Fake(structured_output_manager=Fake(backends={"xgrammar": Fake(compiler=compiler)}))
+)
+assert 0 < sizes["host_bytes"] < sizes["host_capacity_bytes"] == MIB, sizes
 
 
 def layer():
