@@ -90,16 +90,27 @@ class Boots:
         reports = self._processes.rust_servers
         return self._boot_of(reports) if reports and len(reports) >= reports[0].settings.ports else None
 
+    def _serving_rust_boot(self) -> Boot | None:
+        boot = self._rust_boot()
+        # Its report does not say how many processes are to come. Only an agent that starts late waits here.
+        if boot is None or not self._has_waited_for(boot):
+            return None
+        # One that the agent cannot reach never answers, and its warm-up says why.
+        return boot if boot.id == self._answered or (boot.refused_flag and self._processes.workers) else None
+
+    def _has_waited_for(self, boot: Boot) -> bool:
+        """Whether all of its processes have had the time to connect."""
+        if self._first_seen[0] != boot.id:
+            self._first_seen = (boot.id, time.monotonic())
+        return time.monotonic() - self._first_seen[1] > GRACE_SECONDS
+
     def current(self) -> Boot | None:
         """Returns the running boot, or None while there is none or its processes are still connecting."""
+        if self._processes.rust_servers:
+            return self._serving_rust_boot()
         servers = self._processes.servers
         if not servers:
             workers = self._processes.workers
-            if self._processes.rust_servers:
-                boot = self._rust_boot()
-                # One that the agent cannot reach never answers, and its warm-up says why.
-                is_up = boot and (boot.id == self._answered or (boot.refused_flag and workers))
-                return boot if is_up else None
             is_headless = bool(workers) and all(worker.headless for worker in workers)
             obstacle = workers[0].obstacle if workers and not is_headless else None
             # Under the other obstacles an API server is still to come.
@@ -108,13 +119,11 @@ class Boots:
                 return Boot(_digest(*sorted(worker.id for worker in workers)), Address(""), None, obstacle)
             return self._without_plugin
         settings, boot = servers[0].settings, self._boot_of(servers)
-        if self._first_seen[0] != boot.id:
-            self._first_seen = (boot.id, time.monotonic())
+        waited = self._has_waited_for(boot)
         if len(servers) < settings.servers:
             return None
         # Workers on other nodes never connect, nor do those of a vLLM that lacks their hook.
         expected = settings.servers + settings.engines * (1 + settings.ranks)
-        waited = time.monotonic() - self._first_seen[1] > GRACE_SECONDS
         return boot if len(self._processes) >= expected or waited else None
 
     async def watch_rust(self) -> None:
