@@ -23,6 +23,8 @@ T = TypeVar("T")
 SHORT_SEED = 0
 # How many sequences decode while prompts arrive, and how many prompts arrive at once.
 MOST_DECODING, MOST_ARRIVING = 48, 20
+# Enough to last until the prompts arrive. More would only keep the API server busy.
+DECODED_TOKENS = 32
 SMALL_BATCH, SMALL_STEP = 8, 64
 # The step that first sends an option, if that is not `sampler-kernels`.
 _STEP_OF = {
@@ -133,10 +135,9 @@ class _Pass:
             return sampler.repeating(self._engine, request)
         return request
 
-    def _held(self, rows: int) -> Request:
-        tokens = min(1024, self._engine.max_model_len // 2)
-        options = {"max_tokens": tokens, "stream": True} | self._any_options()
-        return self._request([min(self._longest, 4)] * rows, options)
+    def _stream(self, rows: int, tokens: int, options: Options) -> Request:
+        length = {"max_tokens": min(tokens, self._engine.max_model_len // 2), "stream": True}
+        return self._request([min(self._longest, 4)] * rows, length | options)
 
     def prefills(self) -> Iterator[Action]:
         for target in self._some(self._targets, 1):
@@ -158,18 +159,17 @@ class _Pass:
         """Batches of copies of one prompt, in which one more row has options that act on all."""
         for size in self._some(self._sizes(self._batch, 2)[1:], 1):
             length = self._up_to(min(self._longest, self._step // size))
-            yield Batch(size, self._request([length], {}), self._held(1))
+            yield Batch(size, self._request([length], {}), self._stream(1, 1024, self._any_options()))
 
     def arrivals(self) -> Iterator[Action]:
         """Prompts of mixed lengths that arrive while other sequences decode."""
         most = min(self._batch, capacity.most_prompts(self._engine))
         for decoding in self._some(self._sizes(min(most - 1, MOST_DECODING), 1.5), 1):
-            groups = []
-            for _ in self._some(range(4), 1):
+            for _ in self._some(range(3), 1):
                 count = self._up_to(min(most - decoding, MOST_ARRIVING))
                 lengths = [self._up_to(min(self._longest, self._step // count)) for _ in range(count)]
-                groups.append(self._request(lengths, {"max_tokens": 2} | self._any_options()))
-            yield Beside(self._held(decoding), groups)
+                arriving = self._request(lengths, {"max_tokens": 2} | self._any_options())
+                yield Beside(self._stream(decoding, DECODED_TOKENS, {}), [arriving])
 
     def shared_prefixes(self) -> Iterator[Action]:
         """A prompt, and then others that continue it or are a part of it."""

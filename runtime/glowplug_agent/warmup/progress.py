@@ -38,7 +38,9 @@ class Progress:
         compiles = sum(worker.compiles for worker in self._processes.workers)
         try:
             yield
-            workers = await self._processes.refresh()
+            # Most steps do not fit a given model, and asking after each would add up.
+            is_idle = step.outcome is Outcome.SKIPPED and not step.requests
+            workers = self._processes.workers if is_idle else await self._processes.refresh()
             step.compiles = max(0, sum(worker.compiles for worker in workers) - compiles)
         except BaseException:
             step.outcome = Outcome.FAILED
