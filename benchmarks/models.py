@@ -1,6 +1,7 @@
 """Kernels and allocations after Ready for each model family, stock beside glowplug, on the pretend GPU."""
 
 import argparse
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,14 @@ class Result:
     error: str = ""
 
 
+def cause(error: BaseException) -> str:
+    """An engine's failure comes with the end of its log, where the first exception is the cause."""
+    if isinstance(error, BaseExceptionGroup):
+        return cause(error.exceptions[0])
+    logged = re.search(r"\w+Error: .*", str(error))
+    return (logged[0] if logged else str(error).partition("\n")[0] or repr(error))[:300]
+
+
 def measure(family: Family, side: str, seed: int) -> Result:
     folder = OUT / "models" / f"{family.name}-{side}"
     rmtree(folder, ignore_errors=True)
@@ -36,7 +45,7 @@ def measure(family: Family, side: str, seed: int) -> Result:
             seconds = engine.status()["warmup"]["seconds"] if side == "glowplug" else 0
             change = family.serve_users(engine, seed)
     except Exception as error:  # One broken row must not cost the others their run.
-        return Result(error=f"{repr(error)[:300]} (see {folder / 'log'})")
+        return Result(error=f"{cause(error)} (see {folder / 'log'})")
     return Result(kernels_of(change), change["allocs"], seconds)
 
 

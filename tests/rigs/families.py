@@ -86,8 +86,6 @@ class Family:
     features: Features = field(default_factory=Features)
     # A pattern for the line of vLLM's log that shows that the engine is what the title says.
     evidence: str = ""
-    # Why the rig cannot run it.
-    obstacle: str = ""
 
     def args(self) -> list[str]:
         """Writes the model, and returns the arguments of `vllm serve`."""
@@ -125,7 +123,7 @@ def _speculation(method: str, **fields: Any) -> list[str]:
     return ["--speculative-config", json.dumps({"method": method, "num_speculative_tokens": 3, **fields})]
 
 
-# vLLM's defaults for these on Hopper are FlashInfer's and DeepGEMM's kernels, which the rig cannot run.
+# vLLM's default on Hopper is FlashInfer's MoE, which needs files from the network.
 _TRITON_MOE = ["--moe-backend", "triton"]
 _THINKING = json.dumps({"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"})
 _LORA = ["--enable-lora", "--max-loras", "2"]
