@@ -35,4 +35,6 @@ def opt_out(connectors: Collection[Connector]) -> dict[str, Any]:
 
 def connectors_in(metrics: str) -> list[Connector]:
     """The stores that show on vLLM's `/metrics` page, for when no plugin reports them."""
-    return [Connector(name=name) for prefix, name in _METRICS.items() if f"# TYPE {prefix}" in metrics]
+    # The Rust front end, whose page ends so, declares every connector's metrics. There only a sample tells.
+    start = "\n" if metrics.rstrip().endswith("# EOF") else "# TYPE "
+    return [Connector(name=name) for prefix, name in _METRICS.items() if start + prefix in metrics]

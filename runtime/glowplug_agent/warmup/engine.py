@@ -133,7 +133,7 @@ async def learn(
         port=settings.port if settings else None,
         cpu=any(worker.device == "cpu" for worker in workers),
         token_id_kernels=any(worker.token_id_kernels for worker in workers)
-        and bool(settings and settings.token_id_requests),
+        and (settings is None or settings.token_id_requests),
         room_bytes=min(rooms, default=None),
         peak_bytes=max((worker.engine_peak_bytes for worker in workers), default=0),
     )

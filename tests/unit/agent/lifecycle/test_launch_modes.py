@@ -235,3 +235,6 @@ def test_opt_out_is_sent_only_where_it_helps_and_misleads_no_connector(connector
 def test_without_the_plugin_a_store_is_known_by_its_metrics():
     assert kv_stores.opt_out(kv_stores.connectors_in("# TYPE vllm:kv_offload_store_bytes_total counter\n"))
     assert not kv_stores.connectors_in('vllm:cache_config_info{kv_offloading_size="None"} 1\n')
+    declared = "# TYPE vllm:kv_offload_config_info gauge\n"
+    assert not kv_stores.connectors_in(f"{declared}# EOF\n")
+    assert kv_stores.connectors_in(f"{declared}vllm:kv_offload_config_info 1\n# EOF\n")
