@@ -51,6 +51,8 @@ class Records:
         self._added = self._found = 0
         # What the sweeps compiled. None stands for a compile that has no record.
         self._swept: set[str | None] = set()
+        # The sweeps that had such a compile. A repeat finds its kernel in memory, and proves nothing.
+        self._unrecorded: set[str] = set()
         # The notes of earlier sweeps: the records that each needs.
         self._needs: dict[str, set[str]] = {}
         self._first_start: float | None = None
@@ -87,7 +89,9 @@ class Records:
     def swept(self, name: str, arena_bytes: int = 0) -> None:
         """Notes the kernels that the sweep `name` needs: those it compiled, and any that were loaded."""
         needed = self._swept | self._loaded
-        if self._device is not None and None not in needed:
+        if None in needed:
+            self._unrecorded.add(name)
+        if self._device is not None and name not in self._unrecorded:
             if arena_bytes > self.arena_bytes:
                 self._jobs.put(lambda: self._store.add_note(self._prefix + ARENA, arena_bytes))
             self._jobs.put(lambda: self._store.add_note(self._prefix + name, list(needed)))

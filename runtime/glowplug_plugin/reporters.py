@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -278,17 +278,15 @@ class Worker(Reporter):
         if self._start:
             self._start.stop()
 
-    def _before_step(self, requests: Mapping[str, int]) -> None:
+    def _before_step(self, requests: dict[str, int]) -> None:
         self._steps += 1
         batch = len(requests)
         if self._batches.watching:
             self._batches.step(requests)
             self._tokens_since_mark = max(sum(requests.values()), self._tokens_since_mark)
         if self._absent_adapter:
-            # By the ids, and not by a command, so that every rank decides alike in every step.
-            self._absent_adapter.is_wanted = self._batches.watching and any(
-                OWN_ID + ADAPTER_TAG in request for request in requests
-            )
+            # By the newest request's id, and by no command, so that every rank decides alike in every step.
+            self._absent_adapter.is_wanted = OWN_ID + ADAPTER_TAG in next(reversed(requests), "")
         if batch > self._batch_since_mark:
             self._batch_since_mark = batch
             self._largest_batch = max(batch, self._largest_batch)

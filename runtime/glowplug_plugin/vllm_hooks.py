@@ -295,7 +295,7 @@ def on_flush(worker: Any, callback: Callback) -> None:
     _after_any(worker, FLUSHING, callback)
 
 
-def on_step(worker: Any, before: Callable[[Mapping[str, int]], None], failed: Callback) -> None:
+def on_step(worker: Any, before: Callable[[dict[str, int]], None], failed: Callback) -> None:
     """Calls `before` with each request's tokens by id, on the thread and stream that serve. The hot path."""
     execute, sample = worker.execute_model, getattr(worker, "sample_tokens", None)
 

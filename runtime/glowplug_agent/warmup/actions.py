@@ -40,7 +40,8 @@ class Ladder:
     # The limits of one request. A size that is longer than one prompt can be is split.
     longest: int
     most_prompts: int
-    # The share of the warm-up's time-out after which it stops.
+    most_tokens: int
+    # The share of the warm-up's remaining time after which it stops.
     time_share: float
     # Whether a size is that of an engine step, and not of a context that takes many.
     one_step: bool = True

@@ -23,6 +23,16 @@ def tokens_admitted(engine: Engine) -> int:
     return sys.maxsize if limit is None else limit // engine.cores
 
 
+def step_fits(engine: Engine) -> bool:
+    """Whether any step that vLLM may schedule fits in GPU memory."""
+    return _share(engine) == 1
+
+
+def tokens_at_once(engine: Engine) -> int:
+    """The most prompt tokens to have in flight. vLLM may put them all in one step."""
+    return min(tokens_admitted(engine), sys.maxsize if step_fits(engine) else longest_step(engine))
+
+
 def prompts_admitted(engine: Engine, length: int) -> int:
     return max(1, tokens_admitted(engine) // length)
 

@@ -145,6 +145,9 @@ def _as_chat(completion: Options) -> Options:
     body = dict(completion)
     content = body.pop("prompt")
     if not isinstance(content, str):
+        if isinstance(content[0], list):
+            # A chat has one prompt, but can have as many answers unless it is greedy.
+            body["n"], content = len(content) if body["temperature"] else 1, max(content, key=len)
         # vLLM cuts the rendered chat to the prompt's length, so the step has the size that was planned.
         body["truncate_prompt_tokens"] = len(content)
         content = "a " * len(content)

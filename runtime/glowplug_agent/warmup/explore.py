@@ -174,9 +174,9 @@ class _Pass:
     def shared_prefixes(self) -> Iterator[Action]:
         """A prompt, and then others that continue it or are a part of it."""
         most = min(self._batch, capacity.most_prompts(self._engine), MOST_ARRIVING)
-        for length in [] if self._is_short else self._sizes(self._longest, 4)[1:]:
+        for length in [] if self._is_short else self._sizes(min(self._longest, self._step // 2), 4)[1:]:
             first = requests.tokens(length, self._engine.limits.vocab_size, length)
-            count = self._up_to(min(most, capacity.tokens_admitted(self._engine) // (2 * length)))
+            count = self._up_to(min(most, capacity.tokens_at_once(self._engine) // (2 * length)))
             later = [first + requests.tokens(self._up_to(length) - 1, 1000, row) for row in range(count)]
             options: Options = {"cache_salt": self._salt}
             yield requests.completion(self._engine.model, first, **options)
@@ -196,4 +196,6 @@ def traffic(engine: Engine, seed: int, left_out: Collection[str] = ()) -> list[A
         if "generate" in engine.tasks:
             kinds += [made.pairs, made.batches, made.arrivals, made.shared_prefixes]
         actions += (engine.dialect.fit(each, tokenizer=engine.tokenizer) for kind in kinds for each in kind())
-    return [*actions, *([] if seed == SHORT_SEED else media_steps.varied(engine, Random(seed), left_out))]
+    if seed != SHORT_SEED and capacity.step_fits(engine):
+        actions += media_steps.varied(engine, Random(seed), left_out)
+    return actions

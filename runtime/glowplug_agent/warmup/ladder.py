@@ -27,11 +27,13 @@ class Climber:
     def __init__(self, processes: EngineProcesses, act: Callable[[Action], Awaitable[None]]) -> None:
         self._processes, self._act = processes, act
         self._splits = list(SPLITS)
+        # How many sizes of the last ladder never ran as one step.
+        self.missed = 0
 
     async def climb(self, ladder: Ladder, seconds: float) -> int:
         """Returns the largest size that was sent. It stops before a rung that may end after `seconds`."""
         deadline, sent = time.monotonic() + seconds, {0}
-        top, last_seconds = max(ladder.rungs[-1]), 0.0
+        top, last_seconds, self.missed = max(ladder.rungs[-1]), 0.0, 0
         for rung in ladder.rungs:
             # At worst, a prompt's time grows with the square of its length.
             growth = min(2, max(rung) / max(1, *sent)) ** 2
@@ -61,7 +63,7 @@ class Climber:
         is_sure = not ladder.one_step or size <= min(ladder.longest, *(most for most, _ in SPLITS))
         for choice in SPLITS[:1] if is_sure else list(self._splits):
             lengths = split(size, min(choice[0], ladder.longest), choice[1])
-            if len(lengths) > ladder.most_prompts:
+            if len(lengths) > ladder.most_prompts or sum(lengths) > ladder.most_tokens:
                 continue
             await self._processes.command("mark")
             await self._act(ladder.make(lengths))
@@ -72,3 +74,4 @@ class Climber:
             if all(tokens is None or 0 <= tokens - size < ALIGNMENT for tokens in steps):
                 self._splits.sort(key=choice.__ne__)
                 return
+        self.missed += 1

@@ -20,6 +20,7 @@ STILL_FINDING = (
     "Requests from outside can cause that. If there were none, users may meet cold kernels: raise "
     "`warmup.timeoutSeconds`, or add requests like theirs to `warmup.requests`."
 )
+UNKNOWN_COMPILER = "This glowplug does not know that version of it: see whether a newer one does."
 KEY_REMEDY = (
     "Give the agent the engine's key as VLLM_API_KEY, or the header that a middleware wants in "
     "`warmup.headers`."
@@ -46,8 +47,8 @@ def counted(count: int, one: str, many: str = "") -> str:
 
 def unseen(compilers: Sequence[str]) -> str:
     return (
-        f"The plugin cannot see all the work of {' and '.join(compilers)}, so verification does not cover "
-        "it. Watch the first requests' latency, or use a vLLM version that this glowplug supports."
+        f"The plugin sees only the files that {' and '.join(compilers)} writes. Kernels that it loads, or "
+        "builds in memory, are not covered."
     )
 
 

@@ -23,7 +23,6 @@ from glowplug_agent.warmup.needs import NotApplicableError, need, need_a_route, 
 
 USER_STEP = "requests"
 SKIPPED_BY_USER = "`warmup.skip` names it."
-ADAPTERS_LATER = "No LoRA adapter is loaded. `prefill-sizes` warms the kernels for those that come later."
 # vLLM computes prompt logprobs for this many tokens at a time.
 PROMPT_LOGPROBS_CHUNK = 1024
 
@@ -182,7 +181,6 @@ def _speculation(engine: Engine) -> PlannedStep:
 
 
 def _lora(engine: Engine) -> PlannedStep:
-    need(engine.adapters or not engine.warms_absent_adapters, ADAPTERS_LATER)
     need(engine.adapters, "No LoRA adapter is loaded.")
     need(smallest(engine, engine.model), "No built-in request fits the model.")
     # vLLM keeps the adapters that it used last. A request for any other would evict one of them.

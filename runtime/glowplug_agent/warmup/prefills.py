@@ -21,7 +21,7 @@ from glowplug_plugin.channel import ADAPTER_TAG
 
 # From one rung to the next. The narrowest range that a tuned table gives one kernel spans 1.4.
 RATIO = 1.25
-# The shares of `warmup.timeoutSeconds` after which a ladder stops.
+# The shares of the warm-up's remaining time after which a ladder stops.
 PREFILL_SHARE, CONTEXT_SHARE = 1 / 8, 1 / 30
 
 
@@ -49,7 +49,9 @@ def prompts(engine: Engine, lengths: Sequence[int], target: Target, **options: o
     ids = [requests.tokens(length, engine.limits.vocab_size, offset) for offset, length in enumerate(lengths)]
     if "generate" not in engine.tasks:
         # A vector for each token of a full step would be an answer of hundreds of megabytes.
-        return requests.pooled(set(engine.tasks) - {"token_embed"}, target.model, ids)
+        pooled = requests.pooled(set(engine.tasks) - {"token_embed"}, target.model, ids)
+        forms = [pooled, *pooled.fallbacks] if pooled else []
+        return requests.first_accepted([replace(form, tag=target.tag, fallbacks=()) for form in forms])
     request = requests.completion(
         target.model, ids[0] if len(ids) == 1 else ids, **{"max_tokens": 1} | options
     )
@@ -62,7 +64,8 @@ def ladder(engine: Engine, rungs: Sequence[Sequence[int]], target: Target, **opt
         assert request
         return engine.dialect.fit(request, tokenizer=engine.tokenizer)
 
-    return Ladder(rungs, make, capacity.longest_prompt(engine), capacity.most_prompts(engine), PREFILL_SHARE)
+    limits = capacity.longest_prompt(engine), capacity.most_prompts(engine), capacity.tokens_at_once(engine)
+    return Ladder(rungs, make, *limits, PREFILL_SHARE)
 
 
 def largest_step(engine: Engine) -> int:
@@ -97,6 +100,7 @@ def takes_prompts(engine: Engine) -> bool:
 
 def _need_long_prompts(engine: Engine, skip: Collection[str]) -> None:
     need(Step.LONG_PROMPT not in skip, "`warmup.skip` names `long-prompt`.")
+    need(engine.measured, "It needs the plugin.")
     need(not engine.cpu, "No kernel is compiled for a prompt's size on the CPU.")
     if "generate" in engine.tasks:
         need_a_route(engine)
@@ -118,7 +122,7 @@ def full_context(engine: Engine, skip: Collection[str] = ()) -> PlannedStep:
     need_a_route(engine)
     step, longest = engine.limits.max_num_batched_tokens, capacity.longest_prompt(engine)
     need(longest > step, "The longest prompt fits in one step.")
-    need(capacity.longest_step(engine) >= step, f"A full step does not fit in GPU memory. {MEMORY_REMEDY}")
+    need(capacity.step_fits(engine), f"A full step does not fit in GPU memory. {MEMORY_REMEDY}")
     rungs = [[longest >> halvings] for halvings in reversed(range((longest // (step + 1)).bit_length()))]
     doubling = ladder(engine, rungs, Target(engine.model), max_tokens=2, cache_salt="glowplug-context")
     action = replace(doubling, one_step=False, time_share=CONTEXT_SHARE)

@@ -14,7 +14,7 @@ from glowplug_agent.api.status import StepReport
 from glowplug_agent.engine import startup
 from glowplug_agent.engine.http import Request
 from glowplug_agent.engine.plugin_link import EngineProcesses
-from glowplug_agent.warmup.actions import PlannedStep
+from glowplug_agent.warmup.actions import Ladder, PlannedStep
 from glowplug_agent.warmup.progress import Progress
 from glowplug_agent.warmup.sender import Sender, Sent
 
@@ -29,6 +29,10 @@ def sweeps_to_build_ahead(config: AgentConfig) -> list[str] | None:
     if config.observe_only or Step.RECORDED_KERNELS in skip:
         return None
     return [step for step in (Step.SAMPLER_KERNELS, Step.LOGPROB_TOKEN_IDS) if step not in skip]
+
+
+def _has_ladder(step: PlannedStep) -> bool:
+    return any(isinstance(action, Ladder) for action in step.actions)
 
 
 class Records:
@@ -78,9 +82,11 @@ class Records:
     def cover(self, step: PlannedStep) -> bool:
         """Whether every rank has loaded all the kernels that `step` needed in an earlier start."""
         name = self._name_of(step)
-        # A rank on another node loads no records. Nor is there any of a compiler that cannot be seen.
-        covered = sum(name in w.records.covered and not w.unseen_compilers for w in self._processes.workers)
-        return 0 < self._ranks <= covered
+        # What the model's layers need of a compiler that cannot be seen is in no record.
+        if _has_ladder(step) and any(worker.unseen_compilers for worker in self._processes.workers):
+            return False
+        # A rank on another node loads no records.
+        return 0 < self._ranks <= sum(name in worker.records.covered for worker in self._processes.workers)
 
     def note(self, step: PlannedStep) -> None:
         """Has the workers note, for later starts, the kernels and the arena that `step` needed."""
@@ -93,7 +99,9 @@ class Records:
 
     def _name_of(self, step: PlannedStep) -> str:
         """Names a sweep by all that it sends, and by the steps before it, whose kernels it may use too."""
-        plan = repr([step.actions, sorted(self._config.skip)])
+        # With more time, a ladder may get further.
+        time = [self._config.timeout_seconds] if _has_ladder(step) else []
+        plan = repr([step.actions, sorted(self._config.skip), *time])
         return f"{step.name}-{hashlib.sha256(plan.encode()).hexdigest()[:16]}"
 
     async def _have_workers(self, do: str, seconds: float, patience: float) -> None:

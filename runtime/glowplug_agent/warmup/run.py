@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
@@ -29,7 +30,7 @@ LAST_SECONDS = 30
 DYING_SECONDS = 1.5
 # The share of the time-out that each kernel sweep may spend on repeats because of outside traffic.
 OUTSIDE_TRAFFIC_SHARE = 1 / 8
-# The share that `verify` may spend on new traffic.
+# The share of the remaining time that `verify` may spend on new traffic.
 EXPLORING_SHARE = 1 / 8
 
 
@@ -78,6 +79,7 @@ class WarmupRun:
 
     async def run(self) -> None:
         seconds = self._config.timeout_seconds
+        self._deadline = time.monotonic() + seconds
         async with contextlib.aclosing(Client(self._boot.address)) as client:
             try:
                 async with asyncio.timeout(seconds):
@@ -109,8 +111,8 @@ class WarmupRun:
             self.engine = await self._inspect_engine(client)
             for route in negotiation.STEPS if self._after_flush else ():
                 self.engine = await negotiation.negotiate(route, client.send, self.engine, skip, own)
-        seconds = self._config.timeout_seconds
-        sender = Sender(client, self._processes, self.engine, seconds * OUTSIDE_TRAFFIC_SHARE, seconds)
+        spare_seconds = self._config.timeout_seconds * OUTSIDE_TRAFFIC_SHARE
+        sender = Sender(client, self._processes, self.engine, spare_seconds, self._deadline)
         names = [] if self._after_flush else list(self._planned())
         if names:
             # It ends with a request, so it comes once the accepted forms are known.
@@ -133,10 +135,8 @@ class WarmupRun:
         proof = self._prove()
         await self._measured_step(Step.ARENA, proof.arena)
         repeated = [step for step in repeats(self.engine, skip, own) if step.name not in broken]
-        left_out = {*skip, *broken}
-        exploring = Exploring(
-            self.engine, left_out, self._records, seconds * EXPLORING_SHARE, self._after_flush
-        )
+        left_out, seconds = {*skip, *broken}, sender.seconds_left() * EXPLORING_SHARE
+        exploring = Exploring(self.engine, left_out, self._records, seconds, self._after_flush)
         await self._measured_step(Step.VERIFY, partial(proof.verify, repeated, exploring))
         dialect = self.engine.dialect
         if self._after_flush and not own and dialect.completions_refusal and not dialect.chat:

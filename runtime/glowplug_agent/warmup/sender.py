@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -42,7 +43,7 @@ class Sent:
     warnings: list[str] = field(default_factory=list)
     # How many actions were refused or ended in an error.
     failed: int = 0
-    # How far a ladder got that ran out of time, if that is no fault.
+    # Where a ladder fell short, if that is no fault.
     note: str = ""
 
 
@@ -58,7 +59,7 @@ async def _all(work: Iterable[Coroutine[Any, Any, None]]) -> None:
 
 
 class Sender:
-    """Sends the steps of one warm-up, whose time-out is `seconds`.
+    """Sends the steps of one warm-up, which times out at `deadline`, by the monotonic clock.
 
     Outside traffic may prolong a sweep by `spare_seconds`.
     """
@@ -69,9 +70,9 @@ class Sender:
         members: EngineProcesses,
         engine: Engine,
         spare_seconds: float,
-        seconds: float = math.inf,
+        deadline: float = math.inf,
     ) -> None:
-        self._spare_seconds, self._seconds = spare_seconds, seconds
+        self._spare_seconds, self._deadline = spare_seconds, deadline
         self._climber = Climber(members, self._act)
         self._client, self._processes, self._engine = client, members, engine
         self._cores: list[int | None] = list(range(engine.cores)) if engine.cores > 1 else [None]
@@ -85,6 +86,9 @@ class Sender:
         self._report, self._sent = report, Sent()
         await (self._sweep(step) if step.sweep else self._each(step, self._act))
         return self._sent
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
 
     def _shared_steps(self) -> int:
         return sum(worker.shared_steps for worker in self._processes.workers)
@@ -162,13 +166,15 @@ class Sender:
                 await self._climb(action)
 
     async def _climb(self, ladder: Ladder) -> None:
-        seconds, top = self._seconds * ladder.time_share, max(ladder.rungs[-1])
+        seconds, top = self.seconds_left() * ladder.time_share, max(ladder.rungs[-1])
         if (reached := await self._climber.climb(ladder, seconds)) < top:
             short = f"Its {seconds:.0f} s were enough for {reached} of {top} tokens."
             if ladder.one_step:
                 self._sent.warnings.append(f"{short} Raise `warmup.timeoutSeconds`.")
             else:
                 self._sent.note = short
+        elif missed := self._climber.missed:
+            self._sent.note = f"vLLM spread {missed} of its sizes over several steps."
 
     async def _act_alone(self, action: Action) -> None:
         match action:

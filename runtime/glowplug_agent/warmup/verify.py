@@ -23,6 +23,7 @@ from glowplug_agent.warmup.messages import counted, size
 from glowplug_agent.warmup.progress import Progress
 from glowplug_agent.warmup.records import Records
 from glowplug_agent.warmup.sender import Sender
+from glowplug_plugin.compiler_hooks import COMPILER_OF, UNHOOKED
 
 VERIFY_PASSES = 4
 EXPLORING_PASSES = 12
@@ -74,6 +75,9 @@ class Findings:
     cold: list[Change] = field(default_factory=list)
     # Requests that vLLM did not take, or did not answer.
     failed: int = 0
+    # Whether that was most of a pass, and then the warning that it calls for, if any.
+    was_refused: bool = False
+    obstacle: str = ""
     # Whether the short pass was enough, since an earlier warm-up sent the whole ones.
     was_short: bool = False
 
@@ -83,6 +87,8 @@ class Findings:
 
     def describe(self) -> str:
         failed = f" vLLM refused or failed {self.failed} of its requests." if self.failed else ""
+        if self.was_refused:
+            return failed.strip()
         if self.was_short:
             return f"An earlier warm-up explored, and a sample of new traffic found nothing.{failed}"
         if not self.cold:
@@ -144,10 +150,15 @@ class Proof:
         said = findings.describe() if findings else ""
         if findings and findings.cold and not findings.clean_passes:
             problems.append(f"{said} {messages.STILL_FINDING}")
+        if findings and findings.obstacle:
+            problems.append(f"Most of the new traffic failed, so it proves little. {findings.obstacle}")
         if errors := self._processes.errors:
             problems.append(f"The plugin failed in part, so verification is incomplete ({errors[0]}).")
         if unseen := {name for worker in self._processes.workers for name in worker.unseen_compilers}:
-            problems.append(messages.unseen(sorted(unseen)))
+            result += f" {messages.unseen(sorted(unseen))}"
+            # The others offer no hook in any version, and their builds do leave files.
+            if unseen - {COMPILER_OF[cache] for cache in UNHOOKED}:
+                problems.append(f"{messages.unseen(sorted(unseen))} {messages.UNKNOWN_COMPILER}")
         if problems:
             return progress.warn(" ".join(problems))
         return progress.conclude(f"{said} {result}".strip())
@@ -165,6 +176,7 @@ class Proof:
                 if findings.are_complete:
                     findings.was_short = True
                     return findings
+                findings.was_refused, findings.obstacle = False, ""
             for seed in range(1, EXPLORING_PASSES + 1):
                 step = exploring.planned(seed)
                 if not await self._exploring_pass(step, findings, deadline) or findings.are_complete:
@@ -174,19 +186,26 @@ class Proof:
         return findings
 
     async def _exploring_pass(self, step: PlannedStep, findings: Findings, deadline: float) -> bool:
-        """Returns whether the pass ended in time."""
-        before = await self._processes.refresh()
+        """Returns whether the pass counts: it ended in time, and vLLM answered most of it."""
+        before, counts = await self._processes.refresh(), False
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline) as limit:
-                findings.failed += (await self._sender.run(step, self._progress.step)).failed
+            async with asyncio.timeout_at(deadline):
+                sent = await self._sender.run(step, self._progress.step)
+            findings.failed += sent.failed
+            counts = sent.failed <= len(step.actions) // 2
+            if not counts:
+                result, detail = outcome.decide(
+                    step.name, tokens=0, refusals=sent.refusals, warnings=sent.warnings
+                )
+                findings.was_refused, findings.obstacle = True, detail * (result is Outcome.WARNING)
         changes = await self._changes_since(before)
-        findings.passes += not limit.expired()
-        findings.clean_passes += not limit.expired()
+        findings.passes += counts
+        findings.clean_passes += counts
         if cold := [change for change in changes if change.is_cold]:
             findings.cold += cold
             findings.clean_passes = 0
             await self._grow_arena(changes)
-        return not limit.expired()
+        return counts
 
     async def _repeat(self, steps: Sequence[PlannedStep]) -> tuple[str, list[str]]:
         """Repeats `steps`, growing the arena in between. Returns what that showed, and any problems."""

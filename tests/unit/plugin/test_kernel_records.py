@@ -80,6 +80,7 @@ def test_compile_with_no_record_costs_only_its_own_sweep_the_note(start):
     first = start()
     first.sweep(record("a"), None)
     first.records.begin_sweep()
+    first.records.swept("sweep")
     first.records.swept("next")
     first.settle()
     assert start().settle()["covered"] == ["next"]

@@ -73,7 +73,7 @@ async def test_finds_that_never_end_are_a_warning_and_no_later_pod_trusts_the_se
     pod.new_engine().on_request = compile_when_exploring
     [warning] = (await pod.warm(skip=["full-context"])).warnings
     assert "was still finding some on rank 0" in warning
-    assert pod.engine.commands[-4:].count("swept") == 0
+    assert "swept" not in pod.engine.commands[pod.engine.commands.index("arena") :]
 
 
 async def test_exploring_ends_with_its_share_of_the_time_out(pod, monkeypatch):
@@ -88,10 +88,24 @@ async def test_exploring_ends_with_its_share_of_the_time_out(pod, monkeypatch):
     assert (verify.outcome, verify.detail[:28]) == ("Passed", "New traffic ran out of time,")
 
 
-async def test_compiler_that_cannot_be_seen_is_named(pod):
-    pod.new_engine().workers[0]["unseen_compilers"] = ["DeepGEMM"]
+@pytest.mark.parametrize(("compiler", "outcome"), [("DeepGEMM", "Passed"), ("FlashInfer", "Warning")])
+async def test_compiler_that_cannot_be_seen_is_named(pod, compiler, outcome):
+    pod.new_engine().workers[0]["unseen_compilers"] = [compiler]
+    verify = step_of(await pod.warm(), "verify")
+    assert (verify.outcome, f"sees only the files that {compiler} writes" in verify.detail) == (outcome, True)
+
+
+async def test_pass_that_mostly_fails_proves_nothing(pod):
+    async def fail_after_the_arena(*_):
+        is_exploring = pod.engine.workers[0]["arenas"] and pod.engine.commands.count("watch") > (
+            pod.engine.commands.count("unwatch")
+        )
+        return web.Response(status=500) if is_exploring else None
+
+    pod.new_engine().on_request = fail_after_the_arena
     [warning] = (await pod.warm()).warnings
-    assert "cannot see all the work of DeepGEMM" in warning
+    assert "Most of the new traffic failed" in warning
+    assert "swept" not in pod.engine.commands[pod.engine.commands.index("arena") :]
 
 
 async def test_refused_pair_of_options_is_counted_and_is_no_warning(pod):
@@ -190,6 +204,14 @@ def test_no_pass_goes_past_the_engines_limits(seed, length, seqs, logprobs):
         assert seed < 5 or body["top_k"] == -1
 
 
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_no_pass_has_more_tokens_in_flight_than_fit_in_memory(seed):
+    def most(engine):
+        return max(sum(lengths_of(body)) for body in bodies(engine, seed))
+
+    assert most(replace(LLAMA, room_bytes=LLAMA.peak_bytes // 2)) <= 4096 < most(LLAMA)
+
+
 def test_pass_leaves_out_what_the_user_skipped():
     engine, skipped = (
         replace(LLAMA, adapters=("a",)),
@@ -208,7 +230,11 @@ def test_engine_with_lora_and_no_adapter_gets_a_tagged_ladder():
     def tags(engine):
         return {request.tag for request in requests_of(steps(engine)["prefill-sizes"].actions)}
 
-    assert (tags(LLAMA), tags(replace(LLAMA, warms_absent_adapters=True))) == ({""}, {"", "adapter-"})
+    later = replace(LLAMA, warms_absent_adapters=True)
+    assert (tags(LLAMA), tags(later), tags(replace(later, tasks=("embed",)))) == (
+        {""},
+        *[{"", "adapter-"}] * 2,
+    )
 
 
 def test_context_doubles_up_to_the_models_length():

@@ -143,7 +143,8 @@ async def test_reranker_that_only_scores_gets_its_arena(pod):
 async def test_users_own_request_carries_the_arena_of_a_pooling_model_that_refuses_ours(pod):
     pod.new_engine(tasks=["token_classify"]).on_request = refusing(lambda _, body: "audio" not in body)
     status = await pod.warm(requests=[{"path": "/pooling", "body": {"audio": "a"}}])
-    assert passed(status) == {"engine", "requests", "arena", "verify"}
+    assert passed(status) == {"engine", "requests", "arena"}
+    assert "Most of the new traffic failed" in steps(status)["verify"].detail
 
 
 async def test_batch_whose_form_is_not_supported_is_a_warning_since_users_can_fill_one(pod):
