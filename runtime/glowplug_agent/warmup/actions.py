@@ -69,7 +69,7 @@ class PlannedStep:
     # A sweep compiles each variant of a kernel, so its batches must hold no outside traffic. The verifying
     # pass leaves it out, since a kernel that was compiled once stays compiled.
     sweep: bool = False
-    # What a sweep still sends when all its kernels were loaded from records. None if that is everything.
+    # What it still sends when the records hold all that it would find. None if that is everything.
     spot_checks: Sequence[Action] | None = None
     # Its batch was cut down to fit in GPU memory, as `warning` says.
     short_of_memory: bool = False

@@ -259,7 +259,7 @@ def _full_batch(engine: Engine) -> PlannedStep:
     batch = Batch(count, sampler.short(engine), sampler.held(engine, **heaviest))
     if count == 1:
         batch = Batch(1, sampler.short(engine, **heaviest))
-    return replace(step, actions=[batch])
+    return replace(step, actions=[batch], spot_checks=[replace(batch, size=min(count, 2))])
 
 
 def _user_requests(engine: Engine, own: Sequence[Request]) -> PlannedStep:

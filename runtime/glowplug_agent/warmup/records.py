@@ -22,6 +22,8 @@ from glowplug_agent.warmup.sender import Sender, Sent
 LOAD_SHARE = 1 / 4
 # How long the agent waits for a worker's disk.
 DISK_SECONDS = 5
+# A smaller tensor comes from torch's small pool, and never from the arena.
+LASTING_BYTES = 1 << 20
 
 
 def sweeps_to_build_ahead(config: AgentConfig) -> list[str] | None:
@@ -78,6 +80,23 @@ class Records:
         if not (sent.warnings or sent.refusals):
             self.note(step)
         return sent, sent.note or step.note
+
+    async def measure_peak(self, step: PlannedStep, sender: Sender) -> tuple[Sent, str]:
+        """Sends a step whose purpose is to size the arena, or its spot checks if that size is recorded."""
+        report = self._progress.step
+        if self.cover(step):
+            sent = await sender.run(replace(step, actions=step.spot_checks or ()), report)
+            return sent, "An earlier start recorded its peak, so only `verify` sends it at full size."
+        before = await self._live_bytes()
+        sent = await sender.run(step, report)
+        # A buffer that it leaves behind must be made before the arena in every start, or it would split that.
+        if not (sent.warnings or sent.refusals) and await self._live_bytes() - before < LASTING_BYTES:
+            self.note(step)
+        return sent, step.note
+
+    async def _live_bytes(self) -> int:
+        samples = (worker.sample.allocator for worker in await self._processes.refresh())
+        return sum(sample.allocated_bytes for sample in samples if sample)
 
     def cover(self, step: PlannedStep) -> bool:
         """Whether every rank has loaded all the kernels that `step` needed in an earlier start."""

@@ -242,6 +242,8 @@ class WarmupRun:
         before = self._engine_steps()
         if step.sweep:
             sent, note = await self._records.sweep(step, sender)
+        elif step.spot_checks and Step.VERIFY not in self._config.skip:
+            sent, note = await self._records.measure_peak(step, sender)
         else:
             sent, note = await sender.run(step, progress.step), step.note
         if name == USER_STEP and step.actions:

@@ -117,15 +117,15 @@ async def test_refused_pair_of_options_is_counted_and_is_no_warning(pod):
     assert (status.warnings, "vLLM refused or failed" in step_of(status, "verify").detail) == ([], True)
 
 
-async def restart_with_notes(pod):
+async def restart_with_notes(pod, on_request=None, **warmup):
     names, obey = [], pod.new_engine()._obey
 
     def keep(process, command):
         names.extend([command["name"]] if command["do"] == "swept" else [])
         obey(process, command)
 
-    pod.engine._obey = keep
-    first = await pod.warm()
+    pod.engine._obey, pod.engine.on_request = keep, on_request
+    first = await pod.warm(**warmup)
     await pod.engine.stop()
     await pod.reaches("Starting")
     pod.new_engine().workers[0]["records"] = {"covered": names}
@@ -139,6 +139,20 @@ async def test_later_start_sends_only_samples(pod):
     for name in ("prefill-sizes", "full-context", "verify"):
         assert step_of(later, name).requests < step_of(first, name).requests / 3
     assert step_of(later, "verify").detail.startswith("An earlier warm-up explored")
+
+
+@pytest.mark.parametrize(("lasting", "skip", "batches"), [(0, [], 1), (2 << 20, [], 2), (0, ["verify"], 1)])
+async def test_later_start_sends_the_full_batch_once_if_it_left_no_buffer(pod, lasting, skip, batches):
+    def is_full(body):
+        return len(lengths_of(body)) == 7 and "seed" not in body and lengths_of(body)[0] == 2
+
+    async def keep_a_buffer(_, body):
+        pod.engine.workers[0]["sample"]["allocator"]["allocated_bytes"] += lasting * is_full(body)
+
+    await restart_with_notes(pod, keep_a_buffer, skip=skip)
+    await pod.engine.start()
+    await pod.reaches("Warm")
+    assert sum(is_full(body) for _, body in pod.engine.requests) == batches
 
 
 async def test_later_start_explores_after_all_if_its_sample_finds_something(pod):
