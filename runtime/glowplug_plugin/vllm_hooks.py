@@ -358,6 +358,7 @@ def worker_facts(worker: Any) -> dict[str, Any]:
         # With a dense model, `data_parallel_rank` is 0 in every engine.
         "engine": getattr(parallel, "data_parallel_index", parallel.data_parallel_rank),
         "rank": worker.rank,
+        "world_size": parallel.world_size,
         "device": str(device_of(worker)),
         "command": _command(),
         "headless": _is_headless(parallel),

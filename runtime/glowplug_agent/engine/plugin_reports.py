@@ -206,6 +206,8 @@ class WorkerReport(Envelope, _WithCommand):
     # Whether it can launch the LoRA kernels with no adapter.
     absent_adapter: bool = False
     headless: bool = False
+    # The ranks of its engine, those on other nodes included.
+    world_size: int = 0
     times: dict[str, float] = {}
     memory: MemorySplit | None = None
     limit_bytes: int | None = None

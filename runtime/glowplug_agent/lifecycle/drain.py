@@ -28,18 +28,24 @@ async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
     if servers := agent.members.servers:
         agent.members.tell("drain")
         return any(server.open for server in servers), sum(server.begun for server in servers)
+    gauged = await _has_requests(client)
     if agent.members.rust_servers and (cores := agent.members.cores):
-        # Nothing of ours runs in a Rust front end, so the engine behind it has to tell.
+        # Nothing of ours runs in a Rust front end. Its gauges also cover engines in other pods, but lag.
         agent.members.tell("report")
-        return any(core.open for core in cores), sum(worker.steps for worker in agent.members.workers)
-    # The workers of a multi-node model get no answer here. They end when their leader has drained.
+        return bool(gauged) or any(core.open for core in cores), sum(w.steps for w in agent.members.workers)
+    # With no count of its requests, assume that the engine is busy until the deadline. The workers of a
+    # multi-node model get no answer, and end when their leader has drained.
+    return gauged is not False, 0
+
+
+async def _has_requests(client: Client) -> bool | None:
+    """What vLLM's own metrics say, if they can be read."""
     with contextlib.suppress(RequestError, TimeoutError, ValueError):
         async with asyncio.timeout(5):
             page = await client.get("/metrics")
         if counts := [count for gauge in _GAUGES for count in read_metrics(page, gauge)[gauge]]:
-            return any(counts), 0
-    # With no count of its requests, assume that the engine is busy until the deadline.
-    return True, 0
+            return any(counts)
+    return None
 
 
 async def drain(agent: Agent, boot: Boot, *, settle: float, deadline: float) -> None:

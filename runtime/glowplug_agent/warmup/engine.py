@@ -110,6 +110,13 @@ async def relearn_adapters(client: Client, engine: Engine, settings: Settings | 
     return _with_adapters(engine, await _list_models(client, settings))
 
 
+def ranks_of(members: EngineProcesses, settings: Settings | None) -> int:
+    """How many workers the pod's engines have, on any node. A Rust front end reports no settings."""
+    if settings:
+        return settings.engines * settings.world_size
+    return sum({worker.engine: worker.world_size for worker in members.workers}.values())
+
+
 async def learn(
     client: Client, members: EngineProcesses, settings: Settings | None, own: Sequence[Request] = ()
 ) -> Engine:
@@ -134,17 +141,16 @@ async def learn(
         cpu=any(worker.device == "cpu" for worker in workers),
         token_id_kernels=any(worker.token_id_kernels for worker in workers)
         and (settings is None or settings.token_id_requests),
+        warms_absent_adapters=0 < ranks_of(members, settings) <= sum(w.absent_adapter for w in workers),
         room_bytes=min(rooms, default=None),
         peak_bytes=max((worker.engine_peak_bytes for worker in workers), default=0),
     )
     if settings:
         dialect = Dialect(sampling_mask=settings.sampling_mask, encoder_only=settings.encoder_only)
-        able = sum(worker.absent_adapter for worker in workers)
         engine = replace(
             engine,
             dialect=dialect,
             sequences_per_request=settings.sequences_per_request,
-            warms_absent_adapters=0 < settings.engines * settings.world_size <= able,
             prompt_embeds=settings.prompt_embeds,
         )
     return _with_adapters(engine, listed)

@@ -15,7 +15,7 @@ from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.engine.requests import first_accepted
 from glowplug_agent.warmup import messages, negotiation, user_plan
 from glowplug_agent.warmup.actions import PlannedStep
-from glowplug_agent.warmup.engine import Engine, learn, relearn_adapters
+from glowplug_agent.warmup.engine import Engine, learn, ranks_of, relearn_adapters
 from glowplug_agent.warmup.plan import SKIPPED_BY_USER, USER_STEP, plan, repeats, smallest
 from glowplug_agent.warmup.probe_request import probe_request_for
 from glowplug_agent.warmup.progress import ENGINE_STEP, Progress
@@ -71,7 +71,7 @@ class WarmupRun:
         # Whether the user's requests made the engine take a step. Some routes' answers count no tokens.
         self._stepped = False
         self.progress = Progress(members)
-        self._ranks = boot.settings.engines * boot.settings.world_size if boot.settings else 0
+        self._ranks = ranks_of(members, boot.settings)
         self._records = Records(members, self.progress, config, self._ranks)
         self.engine: Engine | None = None
         # True if no step fits the model, or all that do are skipped. It may serve, but it is not warm.

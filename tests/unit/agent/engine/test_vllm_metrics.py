@@ -34,6 +34,15 @@ async def test_drain_goes_on_unless_the_gauges_say_idle(page, busy):
     assert await drain._activity(agent, serving(page)) == (busy, 0)
 
 
+@pytest.mark.parametrize(
+    ("page", "busy"), [("vllm:num_requests_running 3", True), (IDLE, False), ("", False)]
+)
+async def test_rust_front_end_is_busy_while_an_engine_of_another_pod_is(page, busy):
+    idle = {"servers": [], "rust_servers": [1], "cores": [SimpleNamespace(open=0)], "workers": []}
+    agent = SimpleNamespace(members=SimpleNamespace(**idle, tell=print))
+    assert await drain._activity(agent, serving(page)) == (busy, 0)
+
+
 @pytest.mark.parametrize("text", ["1.76669323045e+09", "1.7e+09", "not-a-number"])
 def test_boot_id_is_the_digest_of_the_start_time_as_written(text):
     found = discovery._boot_id(f"process_start_time_seconds {text}\n")
