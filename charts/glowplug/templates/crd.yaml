@@ -294,6 +294,14 @@ spec:
                             maxLength: 253
                             pattern: ^[-._a-zA-Z0-9]+$
                             type: string
+                      files:
+                        maxItems: 64
+                        type: array
+                        description: Other keys of that ConfigMap, which a request's `file` may name.
+                        items:
+                          maxLength: 253
+                          pattern: ^[A-Za-z0-9_-][A-Za-z0-9._-]*$
+                          type: string
                 default: {}
               drift:
                 type: object

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from glowplug_agent.api.config import Lifecycle, Strict, WarmupOptions
+from glowplug_agent.api.config import FILE_NAME, Lifecycle, Strict, WarmupOptions
 from glowplug_agent.api.errors import InputError
 from glowplug_agent.api.status import Model
 from glowplug_operator.api import names
@@ -106,6 +106,9 @@ class ConfigMapKey(Strict):
 
 class RequestsSource(Strict):
     config_map_key_ref: ConfigMapKey = Field(description="The ConfigMap and its key.")
+    files: list[Annotated[str, Field(pattern=FILE_NAME, max_length=253)]] | None = Field(
+        None, max_length=64, description="Other keys of that ConfigMap, which a request's `file` may name."
+    )
 
 
 class WarmupSpec(WarmupOptions):

@@ -46,6 +46,7 @@ def config(
                 f"should be one of {', '.join(sorted(_SOURCES))}.",
             )
         headers.append(Header(name=header.name, value_from={"env": f"{HEADER_ENV}{index}"}))
+    _check_files(warmup, prefix)
     options = Warmup(
         **{name: value for name, value in warmup if name not in ("requests_from", "headers")},
         headers=headers,
@@ -60,6 +61,23 @@ def config(
             f"Move the requests to a ConfigMap, and name it in {prefix}warmup.requestsFrom.",
         )
     return text
+
+
+def _mounted_files(warmup: WarmupSpec) -> list[str]:
+    return list(dict.fromkeys(warmup.requests_from.files or ())) if warmup.requests_from else []
+
+
+def _check_files(warmup: WarmupSpec, prefix: str) -> None:
+    """Checks that each file of an inline request will be there. Only the agent sees the other requests."""
+    mounted, field = _mounted_files(warmup), f"{prefix}warmup.requestsFrom.files"
+    if REQUESTS_FILE in mounted:
+        raise InputError.at(field, f"the requests are mounted as {REQUESTS_FILE}. List only other keys.")
+    for index, request in enumerate(warmup.requests):
+        if request.file and request.file.content is None and request.file.name not in mounted:
+            raise InputError.at(
+                f"{prefix}warmup.requests[{index}].file",
+                f"has no `content`. Give it, or put the file in a ConfigMap and list its key in {field}.",
+            )
 
 
 def _header_env(warmup: WarmupSpec) -> Iterator[Json]:
@@ -90,6 +108,7 @@ def volumes(warmup: WarmupSpec) -> list[Json]:
     if warmup.requests_from:
         source = warmup.requests_from.config_map_key_ref
         items = [{"key": source.key, "path": REQUESTS_FILE}]
+        items += [{"key": key, "path": key} for key in _mounted_files(warmup)]
         found.append({"name": "glowplug-requests", "configMap": {"name": source.name, "items": items}})
     return found
 

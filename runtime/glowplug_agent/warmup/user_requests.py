@@ -64,7 +64,8 @@ class _Uploads:
             # Opening a pipe would wait for ever.
             if not (self._folder / name).is_file():
                 raise InputError(
-                    f"{place} is not a file beside the requests file. Put it there, or give `content`."
+                    f"{place} is not a file beside the requests file. Put it there (in a pod, in the "
+                    "ConfigMap and in `requestsFrom.files`), or give `content`."
                 )
             with (self._folder / name).open("rb") as opened:
                 content = opened.read(room + 1)
