@@ -79,6 +79,7 @@ async def check(address: Address, tls: ssl.SSLContext, options: Options, progres
         run = _Run(server, options.repeats, progress)
         try:
             model = await server.model(options.model)
+            await server.spare_kv_store()
             target = Target(model, await server.may_speculate(), options.batch)
             await run.take(paths.openers(target), None)
             rest = paths.followers(target, [timing.name for timing in run.timings if timing.later])

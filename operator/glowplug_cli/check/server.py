@@ -7,11 +7,13 @@ import re
 import ssl
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import aiohttp
 from yarl import URL
 
 from glowplug_agent.api.names import API_KEY_ENV
+from glowplug_agent.engine import kv_stores
 from glowplug_agent.engine.http import BUSY, Address, Client, Request, RequestError
 from glowplug_agent.engine.vllm_metrics import read_metrics
 
@@ -77,12 +79,12 @@ class Server:
         trace = aiohttp.TraceConfig()
         # If the server does close it, the name look-up and the handshakes of the next are not counted.
         trace.on_connection_create_end.append(self._begin)
-        session = aiohttp.ClientSession(
+        self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=tls, limit=1, keepalive_timeout=IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS),
             trace_configs=[trace],
         )
-        self._client = Client(address, session)
+        self._client = Client(address, self._session)
 
     async def aclose(self) -> None:
         await self._client.aclose()
@@ -133,13 +135,22 @@ class Server:
             )
         return wanted or first
 
-    async def may_speculate(self) -> bool:
-        """True unless vLLM's metrics show that speculative decoding is off."""
+    async def _metrics(self) -> str:
         with contextlib.suppress(RequestError, TimeoutError, ValueError):
             async with asyncio.timeout(CONNECT_SECONDS):
-                page = await self._client.get("/metrics")
-            if read_metrics(page, "vllm:num_requests_running"):
-                return bool(read_metrics(page, "vllm:spec_decode"))
+                return await self._client.get("/metrics")
+        return ""
+
+    async def spare_kv_store(self) -> None:
+        """Keeps the later requests out of a KV store that shows in vLLM's metrics."""
+        opt_out = kv_stores.opt_out(kv_stores.connectors_in(await self._metrics()))
+        self._client = Client(replace(self._address, kv_transfer_params=opt_out), self._session)
+
+    async def may_speculate(self) -> bool:
+        """True unless vLLM's metrics show that speculative decoding is off."""
+        page = await self._metrics()
+        if read_metrics(page, "vllm:num_requests_running"):
+            return bool(read_metrics(page, "vllm:spec_decode"))
         return True
 
     async def time(self, request: Request) -> float:

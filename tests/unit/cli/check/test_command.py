@@ -107,6 +107,13 @@ def test_it_is_gentle_and_stays_on_one_connection(vllm):
     assert any(body.get("prompt") == [vllm.bodies[0]["prompt"]] * 4 for body in vllm.bodies)
 
 
+@pytest.mark.parametrize("store", ["", "# TYPE vllm:kv_offload_store_bytes_total counter"])
+def test_requests_opt_out_of_a_kv_store_only_if_there_is_one(vllm, store):
+    vllm.metrics += f"\n{store}"
+    assert check(vllm.url).exit_code == 0
+    assert {"kv_transfer_params" in body for body in vllm.bodies} == {bool(store)}
+
+
 def test_a_close_call_is_settled_by_more_samples_of_the_noise(vllm):
     def stall_twice(_path, _body):
         vllm.now += 0.6 * (len(vllm.bodies) in (7, 150))
