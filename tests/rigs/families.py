@@ -153,7 +153,7 @@ _ALL = [
     ),
     Family("gdn", "GDN hybrid", configs.QWEN3_NEXT, [*_TRITON_MOE, "--gdn-prefill-backend", "triton"]),
     Family("mamba2", "Mamba2 hybrid", configs.NEMOTRON_H),
-    Family("mla", "MLA", configs.DEEPSEEK_V2, _TRITON_MOE, evidence=r"Using \w+MLA\w* attention backend"),
+    Family("mla", "MLA", configs.DEEPSEEK_V2, _TRITON_MOE, evidence=r"attention .* \w+_MLA "),
     Family("sliding-window", "Sliding window", configs.GEMMA3),
     Family(
         "lora",
