@@ -8,7 +8,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 
 from glowplug_plugin import cache_folders, safe_hooks
@@ -32,8 +32,12 @@ WAIT_SECONDS = 3.0
 class CacheWatch:
     """Watches `folders`, by cache, and counts in `compiles`. Only a thread of its own touches the disk."""
 
-    def __init__(self, folders: Mapping[str, str], compiles: Compiles) -> None:
-        self._folders, self._compiles = folders, compiles
+    def __init__(
+        self, folders: Mapping[str, str], compiles: Compiles, is_helped: Callable[[], bool] = bool
+    ) -> None:
+        """`is_helped` tells whether glowplug itself is filling the caches, with no hook running."""
+        self._folders, self._compiles, self._is_helped = folders, compiles, is_helped
+        self._was_helped = False
         self._written, self._checked_at = 0, math.inf
         # While there are writes to explain: the files from `_since` on are looked at, until `_until`.
         self._since: float | None = None
@@ -54,11 +58,9 @@ class CacheWatch:
         self._written, self._checked_at, self._began_at = WRITES.unexplained(), now, now
 
     def obey(self, command: Mapping[str, object]) -> None:
-        if command["do"] in ("begin", "load"):
-            # From here until the pod is warm, the builder and the records fill caches with no hook running.
-            self._helped_until = math.inf
-        elif command["do"] == "warmed":
-            self._helped_until = time.time()
+        if command["do"] == "load":
+            # Loading the records may be over before the next check.
+            self._was_helped = True
         elif command["do"] == "report" and self._is_running:
             self._waiting.append(done := threading.Event())
             self._asked.set()
@@ -75,6 +77,9 @@ class CacheWatch:
 
     def check(self, now: float, fresh: bool = False) -> None:
         """Counts what is new. Unless `fresh`, it may put that off to keep within its share of time."""
+        was_helped, self._was_helped = self._was_helped, self._is_helped()
+        if was_helped or self._was_helped:
+            self._helped_until = now
         written = WRITES.unexplained()
         if written - self._written >= BUILD_BYTES:
             self._until = now + SETTLE_SECONDS

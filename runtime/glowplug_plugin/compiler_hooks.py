@@ -27,7 +27,9 @@ def _triton(
     function: Any, _key: Any, _signature: Any, _device: Any, constants: Any, *_: Any, **__: Any
 ) -> str:
     """Names a kernel with its constants, which tell what kind of request needs this variant."""
-    values = (f"{function.arg_names[path[0]]}={value}" for path, value in constants.items())
+    given = ((function.arg_names[path[0]], value) for path, value in constants.items() if value is not None)
+    # Triton's own constants, such as a stride of 1, go last, since a long name is cut.
+    values = (f"{name}={value}" for name, value in sorted(given, key=lambda each: not each[0].isupper()))
     return f"{function.__name__}({', '.join(values)})"
 
 

@@ -23,8 +23,6 @@ class Compiles:
 
     def __init__(self) -> None:
         self.count = 0
-        # Those that left no record, so that a later pod needs the same requests again.
-        self.unrecorded = 0
         self.recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=RECENT)
         # Compilers that are in use, and whose builds or loads cannot all be seen.
         self.unseen: set[str] = set()
@@ -70,7 +68,6 @@ class Compiles:
         seen = {"compiler": compiler, "name": name[:200], "seconds": round(seconds, 3), "built": built}
         with self._lock:
             self.recent.append({"number": self.count + 1, **seen})
-            self.unrecorded += not record
             self.count += 1
         self.on_compile(record)
 

@@ -64,6 +64,10 @@ class Builder:
             self._process.poll()
         return self._built
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
     def stop(self) -> None:
         if self._process:
             self._process.kill()

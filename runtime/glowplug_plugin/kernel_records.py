@@ -162,6 +162,10 @@ class Records:
         }
 
     @property
+    def is_busy(self) -> bool:
+        return bool(self._thread and self._jobs.unfinished_tasks)
+
+    @property
     def dropped(self) -> int:
         return max(0, self._found - self.loaded)
 
@@ -171,7 +175,7 @@ class Records:
 
     def report(self) -> dict[str, Any]:
         return {
-            "loading": bool(self._thread and self._jobs.unfinished_tasks),
+            "loading": self.is_busy,
             "covered": [name for name, needed in self._needs.items() if needed <= self._loaded],
             "first_start_seconds": self._first_start,
             "problem": self._problem,

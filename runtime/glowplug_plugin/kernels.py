@@ -31,6 +31,11 @@ class Kernels:
         self.records = Records(self._store, worker.rank, device.index if has_triton else None, notify)
         compiles.on_compile = lambda record: self.records.add(record, in_sweep=self._in_sweep)
 
+    @property
+    def is_building(self) -> bool:
+        """Whether the builder or the records' threads may be filling Triton's cache, which no hook sees."""
+        return self._builder.is_running or self.records.is_busy
+
     def obey(self, command: dict[str, Any]) -> None:
         match command["do"]:
             case "begin" if self._has_triton and not self._has_begun:

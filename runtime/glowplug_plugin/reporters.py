@@ -164,6 +164,7 @@ class Core(Reporter):
             "asleep": vllm_hooks.is_asleep(self._core),
             "pauses": self._pauses,
             "accounted": safe_hooks.attempt("cache sizes", vllm_memory.of_core, self._core),
+            "encoder_cache_tokens": vllm_memory.encoder_cache_tokens(self._core),
             "connectors": self._connectors or [],
             **(safe_hooks.attempt("held blocks", vllm_kv.requests, self._core) or {}),
         }
@@ -245,9 +246,12 @@ class Worker(Reporter):
         folders = safe_hooks.attempt(
             "cache folders", lambda: cache_folders.resolve(os.environ, sys.argv[1:])[0]
         )
-        self._cache_watch = CacheWatch(folders or {}, self._compiles)
+        self._cache_watch = CacheWatch(folders or {}, self._compiles, self._is_building_ahead)
         vllm_hooks.on_captured(worker, self._captured)
         self._start = safe_hooks.attempt("start reporter", Start, self._times, self._tell_kernels)
+
+    def _is_building_ahead(self) -> bool:
+        return bool(self._kernels and self._kernels.is_building)
 
     def _tell_kernels(self, command: Report) -> None:
         self._cache_watch.obey(command)
@@ -355,4 +359,5 @@ class Worker(Reporter):
             "room_bytes": self._room,
             "sample": sample,
             "accounted": accounted,
+            "bytes_per_encoder_token": self._engine_caches.bytes_per_encoder_token,
         }

@@ -58,6 +58,12 @@ def of_core(core: Any) -> dict[str, int]:
     return report(fills)
 
 
+def encoder_cache_tokens(core: Any) -> int | None:
+    """The bound that the scheduler keeps the workers' encoder outputs to."""
+    size = _at(core, "scheduler.encoder_cache_manager.cache_size")
+    return size if isinstance(size, int) else None
+
+
 def _storages(tensors: Iterable[Any]) -> dict[int, int]:
     """The bytes behind these tensors, by address. Views share theirs."""
     return {each.data_ptr(): each.nbytes() for each in (tensor.untyped_storage() for tensor in tensors)}
@@ -91,11 +97,16 @@ class WorkerCaches:
         self._token_bytes = max([self._token_bytes, *(each.nbytes // len(each) for each in tensors)])
         return _storages(tensors)
 
+    @property
+    def bytes_per_encoder_token(self) -> int:
+        return VIEW_FACTOR * self._token_bytes
+
     def _encoder_capacity(self) -> int:
         # vLLM raises the configured size to that of the largest item, which is no longer than the context.
+        # Only the engine core knows the result, so the agent lowers this bound to that.
         config = self._worker.vllm_config
         tokens: int = max(config.scheduler_config.encoder_cache_size, config.model_config.max_model_len)
-        return VIEW_FACTOR * tokens * self._token_bytes
+        return tokens * self.bytes_per_encoder_token
 
     def _adapters(self) -> Fill:
         cache = _at(self._worker, "model_runner.lora_manager._adapter_manager._registered_adapters")

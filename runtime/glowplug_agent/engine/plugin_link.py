@@ -102,8 +102,11 @@ class EngineProcesses:
     def _accounted(self, worker: WorkerReport) -> Accounted | None:
         """The worker's caches on its device, and every process's on the host, whose memory they share."""
         caches = [p.report.accounted for p in self._processes.values() if p.report.accounted]
+        # What a worker holds beyond its scheduler's bound is a leak.
+        tokens = [core.encoder_cache_tokens for core in self.cores if core.encoder_cache_tokens is not None]
+        bounds = [each * worker.bytes_per_encoder_token for each in tokens]
         total = Accounted(
-            device_bytes=worker.accounted.device_bytes if worker.accounted else 0,
+            device_bytes=min([worker.accounted.device_bytes if worker.accounted else 0, *bounds]),
             host_bytes=sum(each.host_bytes for each in caches),
             host_capacity_bytes=sum(each.host_capacity_bytes for each in caches),
         )

@@ -128,6 +128,7 @@ class CoreReport(Envelope):
     role: Literal["core"]
     asleep: bool
     pauses: int
+    encoder_cache_tokens: int | None = None
     # Unfinished requests, and finished ones whose KV blocks a connector still holds.
     open: int = 0
     held: int = 0
@@ -206,6 +207,8 @@ class WorkerReport(Envelope, _WithCommand):
     # Whether it can launch the LoRA kernels with no adapter.
     absent_adapter: bool = False
     headless: bool = False
+    # The most memory that a token of the encoder cache may hold.
+    bytes_per_encoder_token: int = 0
     # The ranks of its engine, those on other nodes included.
     world_size: int = 0
     times: dict[str, float] = {}

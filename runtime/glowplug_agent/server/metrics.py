@@ -325,7 +325,7 @@ PER_WORKER: list[Family[Worker]] = [
     Family("watch_duration_seconds", "How long the floors have been followed.", _at("trend.seconds")),
     Family(
         "host_time_to_limit_seconds",
-        "When the container will reach its memory limit, if its memory is rising steadily.",
+        "When the container will reach its memory limit, if it is rising steadily, with vLLM's caches full.",
         _at("trend.host_seconds_to_limit"),
     ),
     Family("host_rss_bytes", "Resident host memory of the worker's process.", _at("sample.host_rss_bytes")),

@@ -67,7 +67,7 @@ def write_as_another_pod(path):
 def test_library_that_is_imported_late_is_counted_from_its_first_build(compiles):
     assert ("acme" in sys.modules, compiles.unseen) == (False, set())
     assert acme().build("gemm") == "gemm"
-    assert (names(compiles), compiles.count, compiles.unrecorded) == (["Acme: gemm"], 1, 1)
+    assert (names(compiles), compiles.count) == (["Acme: gemm"], 1)
 
 
 def test_compiler_whose_hook_does_not_fit_is_unseen(compiles):
@@ -144,10 +144,11 @@ def test_files_of_a_hooked_compile_and_its_record_are_not_counted_again(watch, c
 
 
 def test_builders_files_are_not_counted_and_later_ones_are(watch, compiles, tmp_path, monkeypatch):
-    watch.obey({"do": "begin"})
+    watch._is_helped = lambda: True
     write(tmp_path / "triton/A/ahead.cubin")
     watch.check(time.time(), fresh=True)
-    watch.obey({"do": "warmed"})
+    watch._is_helped = lambda: False
+    watch.check(time.time())
     write(late := tmp_path / "triton/B/late.cubin")
     later = time.time() + cache_watch.TRAIL_SECONDS + 1
     os.utime(late, (0, later))

@@ -34,3 +34,11 @@ def test_host_cache_counts_only_if_it_would_pass_the_limit(capacity, leak, rate,
     trend = watched(sample_at, 930).trend()
     assert trend.host.bytes_per_second == pytest.approx(rate * MIB, rel=0.1)
     assert trend.host_seconds_to_limit == (seconds and pytest.approx(seconds, rel=0.1))
+
+
+@pytest.mark.parametrize(("tokens", "accounted"), [(None, 900), (1000, 900), (100, 400)])
+async def test_encoder_outputs_beyond_the_schedulers_bound_are_not_excused(pod, tokens, accounted):
+    engine = pod.new_engine()
+    engine.core["encoder_cache_tokens"] = tokens
+    engine.workers[0] |= {"accounted": {"device_bytes": 900}, "bytes_per_encoder_token": 4}
+    assert (await pod.warm()).workers[0].sample.accounted.device_bytes == accounted
