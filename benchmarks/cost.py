@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.common import OUT, Gpu, publish
 from glowplug_plugin import vllm_hooks
-from glowplug_plugin.reporters import Worker
+from glowplug_plugin.worker_reporter import Worker
 from tests.rigs import traffic
 from tests.rigs.engine import Engine, fetch
 

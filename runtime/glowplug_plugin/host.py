@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -50,3 +51,8 @@ def _group(root: Path, controller: str = "memory") -> tuple[Path, bool]:
     group = mount / paths["" if unified else controller].lstrip("/")
     # Without a cgroup namespace the path is the host's, and the container's own group is what is mounted.
     return group if group.is_dir() else mount, unified
+
+
+def uptime() -> float:
+    """Seconds since the host booted, which is the clock of a process's start time."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

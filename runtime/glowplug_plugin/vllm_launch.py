@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from glowplug_plugin import safe_hooks, vllm_hooks
+from glowplug_plugin import safe_hooks, vllm_hooks, vllm_server
 
 # Takes how a Rust front end listens, and the process whose end stops all of vLLM.
 OnRust = Callable[[dict[str, Any], int], object]
@@ -72,7 +72,7 @@ def _rust_listener(words: Sequence[str]) -> dict[str, Any]:
     for name in ("data-parallel-rank", "data-parallel-start-rank"):
         add(name, type=int, default=0)
     args, _ = parser.parse_known_args(words[1:])
-    return vllm_hooks.listener(args) | {
+    return vllm_server.listener(args) | {
         "first_rank": args.data_parallel_rank or args.data_parallel_start_rank
     }
 
@@ -86,7 +86,7 @@ def on_rust_child(on_rust: OnRust) -> None:
 
     def started(given: dict[str, Any]) -> None:
         first_rank = given.get("engine_start_index", 0)
-        on_rust(vllm_hooks.listener(given["args"]) | {"first_rank": first_rank}, top_process())
+        on_rust(vllm_server.listener(given["args"]) | {"first_rank": first_rank}, top_process())
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> None:

@@ -3,11 +3,21 @@
 import os
 from pathlib import Path
 
-from glowplug_plugin import arena, cache_watch, compiles, kernels, reporters, vllm_hooks, vllm_memory
+from glowplug_plugin import (
+    arena,
+    cache_watch,
+    compiles,
+    kernels,
+    reporters,
+    vllm_hooks,
+    vllm_memory,
+    vllm_server,
+)
 
 MARKS = Path(os.environ["SABOTAGE_MARKS"])
 HOOKS = {
-    vllm_hooks: ["on_server", "on_core", "on_worker", "on_start", "on_graphs", "on_step", "on_flush"],
+    vllm_server: ["on_server"],
+    vllm_hooks: ["on_core", "on_worker", "on_start", "on_graphs", "on_step", "on_flush"],
     reporters.Server: ["__init__", "report"],
     reporters.Core: ["__init__", "_paused_or_resumed", "report"],
     reporters.Worker: ["__init__", "_ended", "_captured", "_before_step", "_flushed", "obey", "report"],

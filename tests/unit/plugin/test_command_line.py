@@ -7,7 +7,7 @@ from types import ModuleType
 import pytest
 
 from glowplug_agent.engine.plugin_reports import Settings
-from glowplug_plugin import channel, reporters, safe_hooks, vllm_hooks
+from glowplug_plugin import channel, reporters, safe_hooks, vllm_server
 from tests.rigs import pretend_reports
 
 
@@ -46,7 +46,7 @@ def test_vllm_listens_on_ipv6_in_a_pod_that_has_it_unless_it_is_told_a_host(
 )
 def test_agent_finds_an_obstacle_in_parsed_arguments_and_keeps_none_of_them(args, flag):
     given = pretend_reports.settings(8000) | {
-        "command": vllm_hooks._as_flags(Namespace(hf_token="hush", **args))
+        "command": vllm_server._as_flags(Namespace(hf_token="hush", **args))
     }
     settings = Settings.model_validate(given)
     assert settings.refused_flag == flag

@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from glowplug_agent.engine.plugin_reports import Listener
-from glowplug_plugin import safe_hooks, vllm_hooks, vllm_kv, vllm_launch
+from glowplug_plugin import safe_hooks, vllm_hooks, vllm_kv, vllm_launch, vllm_server
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ def test_each_rank_learns_how_many_there_are_and_listens_on_ipv6_in_such_a_pod(m
     )
     vllm_launch.mark_ports("::")
     child = supervisor._build_vllm_dp_server_args(args(data_parallel_size_local=4), 2)
-    found = Listener.model_validate(vllm_hooks.listener(child))
+    found = Listener.model_validate(vllm_server.listener(child))
     assert (found.host, found.port, found.ports) == ("::", 8002, 4)
     assert vllm_hooks._queue_limit(SimpleNamespace(queued=10), "queued") == 40
 
@@ -64,7 +64,7 @@ def test_each_rank_learns_how_many_there_are_and_listens_on_ipv6_in_such_a_pod(m
 def test_engine_of_vllm_rs_is_not_headless_and_knows_where_its_parent_listens(monkeypatch, command, expected):
     serve, calls = module(monkeypatch, "vllm.entrypoints.cli.serve", run_headless=lambda: None), []
     monkeypatch.setattr(vllm_launch, "_ancestors", lambda: [(9, ["sh", "wrapper"]), (7, command.split())])
-    vllm_hooks.mark_headless(lambda: vllm_launch.find_rust_parent(lambda *given: calls.append(given)))
+    vllm_server.mark_headless(lambda: vllm_launch.find_rust_parent(lambda *given: calls.append(given)))
     serve.run_headless()
     assert (vllm_hooks.HEADLESS_ENV in os.environ) == (not calls) == (expected is None)
     for report, pid in calls:

@@ -21,7 +21,7 @@ from glowplug_agent.warmup.engine import Engine
 from glowplug_agent.warmup.media_steps import varied
 from glowplug_agent.warmup.plan import plan
 from glowplug_agent.warmup.probe_request import probe_request_for
-from glowplug_plugin import vllm_hooks
+from glowplug_plugin import vllm_server
 from tests.rigs.pretend_reports import LIMITS
 
 TRANSCRIPTIONS, TRANSLATIONS = "/v1/audio/transcriptions", "/v1/audio/translations"
@@ -131,7 +131,7 @@ def test_full_batch_of_speech_has_a_chunk_for_each_sequence_but_not_on_the_cpu()
 )
 def test_chats_carry_only_the_media_that_the_models_processor_takes(allowed, expected):
     processor = SimpleNamespace(info=SimpleNamespace(allowed_mm_limits=allowed))
-    limits = vllm_hooks._media_limits(SimpleNamespace(renderer=SimpleNamespace(mm_processor=processor)))
+    limits = vllm_server._media_limits(SimpleNamespace(renderer=SimpleNamespace(mm_processor=processor)))
     steps = plan(replace(OMNI, limits=Limits(**limits)), [], [])
     assert {step.name for step in steps if step.actions} & {"images", "video", "audio"} == expected
 

@@ -11,7 +11,7 @@ from glowplug_agent.engine.http import Address, Client, Request
 from glowplug_agent.warmup import run, sender
 from glowplug_plugin import vllm_hooks
 from glowplug_plugin.channel import OWN_ID
-from glowplug_plugin.reporters import SharedBatches, Worker
+from glowplug_plugin.worker_reporter import SharedBatches, Worker
 
 
 def is_top_k_alone(body):
