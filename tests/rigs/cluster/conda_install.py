@@ -1,6 +1,7 @@
 """Installs conda-forge packages with no conda program: conda_install.py PREFIX SPEC..."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -20,3 +21,5 @@ async def install(prefix: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(Path(sys.argv[1]), sys.argv[2:]))
+    # rattler's threads are still running, and can crash an interpreter that shuts down beside them.
+    os._exit(0)
