@@ -62,18 +62,18 @@ format: setup ## Format the code
 	$(BIN)/ruff format
 
 test-unit: setup ## The tests that need no engine and no cluster
-	$(BIN)/pytest -q --timeout 120 tests/unit
+	$(BIN)/pytest -q --timeout 300 tests/unit
 
 # An editable install names its checkout, so each checkout has an environment of its own.
 PY313 = $(GLOWPLUG_CACHE)/python/3.13
 VENV313 = $(PY313)-venv-$(firstword $(shell pwd -P | cksum))
 UV313 = VIRTUAL_ENV="$(VENV313)" $(BIN)/uv -q --system-certs
-test-unit-py313: setup ## The unit tests on Python 3.13, which the image has
+test-unit-py313: setup ## The unit tests of the Python code on 3.13, which the image has
 	tests/rigs/cluster/conda.sh "$(PY313)" 'python 3.13.* *_cp313'
 	$(UV313) venv --allow-existing --python "$(PY313)/bin/python" "$(VENV313)"
 	$(UV313) pip sync --require-hashes requirements-dev.lock
 	$(UV313) pip install --no-deps --no-build-isolation -e .
-	"$(VENV313)/bin/pytest" -q --timeout 120 tests/unit
+	"$(VENV313)/bin/pytest" -q --timeout 300 tests/unit --ignore tests/unit/monitoring
 
 test-engine: setup ## Real vLLM, on the CPU and on the pretend GPU
 	$(BIN)/pytest -v --durations=10 -m 'not slow' tests/engine

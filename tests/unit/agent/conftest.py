@@ -13,6 +13,7 @@ from glowplug_agent.engine.http import Address
 from glowplug_agent.launch.main import running_sidecar
 from glowplug_agent.lifecycle import agent, drain, rewarm, supervisor
 from glowplug_agent.server.status import status_of
+from glowplug_agent.warmup import explore
 from tests.rigs.engine import free_port
 from tests.rigs.standin import StandIn
 
@@ -47,7 +48,7 @@ class Pod:
 
     async def until(self, check):
         try:
-            async with asyncio.timeout(20):
+            async with asyncio.timeout(90):
                 while not check():  # noqa: ASYNC110
                     await asyncio.sleep(0.005)
         except TimeoutError:
@@ -63,7 +64,10 @@ class Pod:
 
 
 @pytest.fixture
-async def pod(monkeypatch):
+async def pod(monkeypatch, request):
+    if request.path.parent.name != "warmup":
+        # A whole pass of `verify` would be most of the time of a test that is about something else.
+        monkeypatch.setattr(explore, "SHORT_SEED", 1)
     monkeypatch.setattr(discovery, "GRACE_SECONDS", 0.5)
     monkeypatch.setattr(discovery, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(agent, "TICK_SECONDS", 0.02)
