@@ -96,18 +96,9 @@ class TestDefaultFlags:
         assert (status["workers"][0]["graphs"], status["workers"][0]["largestBatch"]) == ("Captured", 1024)
         passed = {name: step for name, step in steps_of(status).items() if step["outcome"] == "Passed"}
         assert set(passed) == {
-            *(
-                "engine",
-                "completions",
-                "chat",
-                "streaming",
-                "logprobs",
-                "json-schema",
-                "responses",
-                "messages",
-            ),
-            *("sampler-kernels", "logprob-token-ids", "long-prompt", "prompt-logprobs", "full-batch"),
-            *("arena", "verify"),
+            *("engine", "completions", "chat", "streaming", "logprobs", "json-schema", "responses"),
+            *("messages", "sampler-kernels", "logprob-token-ids", "prefill-sizes", "long-prompt"),
+            *("full-context", "prompt-logprobs", "full-batch", "arena", "verify"),
         }
         assert all(step["tokens"] and "refused" not in step["detail"] for step in list(passed.values())[1:])
 
