@@ -77,7 +77,8 @@ async def test_damaged_record_only_costs_a_warm_up(pod):
     assert (await pod.warm()).ready
 
 
-async def test_sleeping_engine_is_unready_and_gets_no_request_until_it_wakes(pod):
+async def test_sleeping_engine_is_unready_and_gets_no_request_until_it_wakes(pod, monkeypatch):
+    monkeypatch.setattr("glowplug_agent.warmup.explore.SHORT_SEED", 0)
     first = await pod.warm()
     pod.engine.requests.clear()
     pod.engine.set_asleep(True)
