@@ -64,7 +64,7 @@ def logprob_counts(engine: Engine) -> list[int]:
 def kernel_batches(engine: Engine, largest: int, *, every_size: bool = True) -> list[Action]:
     """Covers each sampling option alone, and top-p and top-k in batches of up to `largest`.
 
-    The sizes in between differ only in their Triton kernels. The smallest and the largest make the buffers.
+    Without `every_size` it is enough to make the buffers: the batches left out differ only in Triton kernels.
     """
     token = requests.tokens(1, engine.limits.vocab_size)[0]
     top_k = top_k_option(engine)
@@ -83,7 +83,8 @@ def kernel_batches(engine: Engine, largest: int, *, every_size: bool = True) -> 
     top_p = short(engine, **SEEDED, **TOP_P)
     sizes = (2,) if engine.cpu else (*(SPLIT_SIZES if every_size else SPLIT_SIZES[:1]), ABOVE_SPLIT)
     for size in sorted({min(size, largest) for size in sizes} - {1}):
-        actions += [Batch(size, top_p), Batch(size, top_p, held(engine, **SEEDED, **top_k))]
+        actions += [Batch(size, top_p)] if every_size or size == 2 else []
+        actions += [Batch(size, top_p, held(engine, **SEEDED, **top_k))]
     if largest > 1:
         actions += [Batch(2, short(engine, **SEEDED, **top_k)), Batch(2, short(engine, logprobs=0))]
     return actions

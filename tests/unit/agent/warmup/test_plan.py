@@ -169,3 +169,12 @@ def test_copies_of_a_users_request_go_in_one_group():
     groups = [group.requests for group in steps(LLAMA, own)["requests"].actions]
     assert [len(group) for group in groups] == [16, 44]
     assert {request.body["model"] for request in groups[1]} == {"m", "x"}
+
+
+@pytest.mark.parametrize(("limit", "size"), [(1024, 200), (48, 48)])
+def test_samplers_spot_checks_have_one_large_batch_with_both_top_p_and_top_k(limit, size):
+    checks = steps(with_limits(max_num_seqs=limit))[Step.SAMPLER_KERNELS].spot_checks
+    [large] = [action for action in checks if isinstance(action, Batch) and action.size > 2]
+    assert large.size == size
+    assert "top_p" in large.bulk.body
+    assert "top_k" in large.beside.body
