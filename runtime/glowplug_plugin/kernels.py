@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from glowplug_plugin import triton_hooks, vllm_compiling, vllm_hooks
+from glowplug_plugin import safe_hooks, triton_hooks, vllm_compiling, vllm_hooks
 from glowplug_plugin.compiles import Compiles
 from glowplug_plugin.kernel_builder import Builder
 from glowplug_plugin.kernel_records import FIRST_START, Records
@@ -17,9 +17,9 @@ class Kernels:
     def __init__(self, worker: Any, compiles: Compiles, notify: Callable[[], None]) -> None:
         self._compiles, self._builder = compiles, Builder()
         self._in_sweep = self._has_begun = False
-        # Whether loaded kernels go onto the GPU before the next step.
-        self.may_place = False
-        device = vllm_hooks.device_of(worker)
+        # Whether kernels go onto the GPU before the next step: those of records, and once those of vLLM.
+        self.may_place = self._has_unlaunched = False
+        self._device = device = vllm_hooks.device_of(worker)
         self._has_triton = has_triton = device.type == "cuda" and triton_hooks.can_record()
         # Now, since vLLM changes its config and moves Triton's cache as it starts.
         model, configuration = vllm_compiling.cache_keys(worker)
@@ -43,7 +43,7 @@ class Kernels:
             case "load":
                 self.records.load(command["seconds"])
             case "place":
-                self.may_place = True
+                self.may_place, self._has_unlaunched = True, self._has_triton
             case "watch":
                 self.records.begin_sweep()
                 self._in_sweep = True
@@ -52,6 +52,13 @@ class Kernels:
             case "warmed":
                 self._builder.stop()
                 self.records.warmed(command["seconds"])
+
+    def place(self) -> None:
+        """Runs between two steps, where the kernels' first launches would load them."""
+        self.records.place()
+        if self._has_unlaunched:
+            self._has_unlaunched = False
+            safe_hooks.attempt("kernel loading", triton_hooks.load_unlaunched, self._device.index)
 
     def _begin(self, sweeps: list[str]) -> None:
         # A restarted agent asks again.

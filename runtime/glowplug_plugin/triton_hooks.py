@@ -14,6 +14,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 _JIT = "triton.runtime.jit"
+# The functions that were compiled since `on_compile`, by id: hashing one would parse its source.
+_compiled: dict[int, Any] = {}
 
 
 class Variant(NamedTuple):
@@ -65,6 +67,8 @@ def on_compile(callback: Callable[[bool], object]) -> bool:
     earlier = knobs.listener
 
     def listener(**given: Any) -> None:
+        function = getattr(given.get("src"), "fn", None)
+        _compiled[id(function)] = function
         callback(not given.get("cache_hit"))
         if earlier:
             earlier(**given)
@@ -154,6 +158,23 @@ def variant_of(record: dict[str, str]) -> Variant:
 def load_module(kernel: Any) -> None:
     """Loads the kernel onto the GPU, which its first launch would otherwise do."""
     kernel._init_handles()
+
+
+def load_unlaunched(device: int) -> None:
+    """Loads onto the GPU every kernel that is compiled, and that no launch has tried to load.
+
+    vLLM compiles many variants as it starts, such as one for each range of context lengths, and launches few.
+    """
+    for function in list(_compiled.values()):
+        in_memory, *_ = getattr(function, "device_caches", {}).get(device) or [{}]
+        for key, kernel in list(in_memory.items()):
+            # A kernel that is still being compiled on another thread has no `_run` of its own.
+            if vars(kernel).get("_run", "absent") is None:
+                try:
+                    load_module(kernel)
+                except Exception:
+                    # It may not fit the GPU. A launch then meets that anew.
+                    in_memory.pop(key, None)
 
 
 def collect_launches(capability: int) -> dict[Any, Variant]:

@@ -152,8 +152,8 @@ class Worker(Reporter):
         if batch > self._batch_since_mark:
             self._batch_since_mark = batch
             self._largest_batch = max(batch, self._largest_batch)
-        if self._kernels and self._kernels.records.unplaced and self._kernels.may_place:
-            self._kernels.records.place()
+        if self._kernels and self._kernels.may_place:
+            self._kernels.place()
         while self._jobs:
             safe_hooks.attempt("arena", self._jobs.pop(0))
 

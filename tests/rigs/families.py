@@ -154,6 +154,14 @@ _ALL = [
     Family("gdn", "GDN hybrid", configs.QWEN3_NEXT, [*_TRITON_MOE, "--gdn-prefill-backend", "triton"]),
     Family("mamba2", "Mamba2 hybrid", configs.NEMOTRON_H),
     Family("mla", "MLA", configs.DEEPSEEK_V2, _TRITON_MOE, evidence=r"attention .* \w+_MLA "),
+    # vLLM compiles this backend's kernels for each context length as it starts, and launches few of them.
+    Family(
+        "mla-triton",
+        "MLA on Triton's attention",
+        configs.DEEPSEEK_V2,
+        [*_TRITON_MOE, "--attention-backend", "TRITON_MLA"],
+        evidence=r"attention .* TRITON_MLA ",
+    ),
     Family("sliding-window", "Sliding window", configs.GEMMA3),
     Family(
         "lora",
