@@ -11,7 +11,7 @@ import trustme
 from tests.rigs.engine import FLOAT32, SMALL, Engine, fetch, steps_of
 from tests.rigs.paths import MODELS
 
-pytestmark = pytest.mark.usefixtures("cpu_rig")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_rig")]
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
 COMPLETE = ("/v1/completions", GREEDY | {"prompt": "one two three one two three one two"})
@@ -62,26 +62,25 @@ class Case:
     workers: int = 1
 
 
-def slow(case, name):
-    return pytest.param(case, id=name, marks=pytest.mark.slow)
+def named(case, name):
+    return pytest.param(case, id=name)
 
 
 LORA = ["--enable-lora", "--max-lora-rank", "8", "--lora-modules", *(f"{n}={MODELS}/tiny-lora" for n in "ab")]
 NGRAM = ['--speculative-config={"method":"ngram","num_speculative_tokens":2,"prompt_lookup_max":3}']
 TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 CASES = [
-    pytest.param(
+    named(
         Case(model("gpt2"), [COMPLETE], TEXT, {"chat", "responses", "messages"}, launch_awkwardly),
-        id="gpt2-key-tls-config-shell-small-limits",
+        "gpt2-key-tls-config-shell-small-limits",
     ),
-    pytest.param(
+    named(
         Case(
             model("tiny", *SMALL, *SHORT, *LORA, *NGRAM), [COMPLETE, ADAPTED], TEXT | {"lora", "speculation"}
         ),
-        id="lora-ngram",
-        marks=pytest.mark.slow,
+        "lora-ngram",
     ),
-    pytest.param(
+    named(
         Case(
             model("embedder", *POOLING),
             [("/v1/embeddings", {"input": "A fruit."})],
@@ -89,10 +88,9 @@ CASES = [
             TEXT,
             launch_as_module,
         ),
-        id="embeddings-as-module",
-        marks=pytest.mark.slow,
+        "embeddings-as-module",
     ),
-    slow(
+    named(
         Case(
             model("reranker", *POOLING),
             [("/v2/rerank", {"query": "fruit", "documents": ["An apple."]})],
@@ -101,9 +99,9 @@ CASES = [
         ),
         "cross-encoder",
     ),
-    slow(Case(model("smol", *SMALL, *SHORT, *TOOLS), [CHAT], TEXT | {"chat", "tool-calls"}), "chat-tools"),
-    slow(Case(model("tiny", *SMALL, *SHORT, "-tp=2"), [COMPLETE], TEXT, workers=2), "tensor-parallel"),
-    slow(
+    named(Case(model("smol", *SMALL, *SHORT, *TOOLS), [CHAT], TEXT | {"chat", "tool-calls"}), "chat-tools"),
+    named(Case(model("tiny", *SMALL, *SHORT, "-tp=2"), [COMPLETE], TEXT, workers=2), "tensor-parallel"),
+    named(
         Case(model("tiny", *SMALL, *SHORT, "-dp=2"), [COMPLETE], TEXT, workers=2), "two-engines-two-servers"
     ),
 ]
@@ -147,7 +145,6 @@ def test_becomes_ready_and_answers_as_stock_vllm_does(tmp_path, case):
         assert KEY not in "".join([*ours, json.dumps(status), engine.agent_get("/metrics")[1]])
 
 
-@pytest.mark.slow
 def test_engine_in_which_the_plugin_never_loads_is_warmed_by_requests(tmp_path):
     engine = Engine(tmp_path, "cpu", model("tiny", *SMALL, *SHORT), env={"VLLM_API_KEY": KEY})
     engine.command = ["env", "-u", "PYTHONPATH", *engine.command]

@@ -9,6 +9,8 @@ from tests.rigs import narrow
 from tests.rigs.engine import FLOAT32, LLAMA, PROBE, SMALL, Engine, fetch, steps_of
 from tests.rigs.paths import MODELS
 
+pytestmark = pytest.mark.slow
+
 TINY = [str(MODELS / "tiny"), *SMALL, *FLOAT32, "--max-model-len", "512"]
 CLASSIFIER = [*TINY, "--convert", "classify", "--load-format", "dummy"]
 SAMPLING = {"streaming", "logprobs", "sampler-kernels", "long-prompt", "prompt-logprobs", "verify"}
@@ -58,7 +60,6 @@ class TestOnTheCpu:
             engine.headers = narrow.TENANT
             assert late_compiles(engine, *CHAT_LOGPROBS) == 0
 
-    @pytest.mark.slow
     def test_chat_only_server_with_completions_and_the_full_batch_skipped(self, tmp_path):
         args, warmup = (
             [*TINY, *narrow.NEEDS_SYSTEM, *narrow.CHAT_ONLY],
@@ -68,7 +69,6 @@ class TestOnTheCpu:
             assert passed(engine) >= SAMPLING | {"chat"}
             assert late_compiles(engine, *CHAT_LOGPROBS) == 0
 
-    @pytest.mark.slow
     def test_server_that_wants_a_header_and_is_given_an_adapter(self, tmp_path):
         args = [*TINY, *narrow.NEEDS_TENANT, "--enable-lora", "--max-lora-rank", "8", "--dtype", "bfloat16"]
         env = narrow.ENV | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
@@ -88,20 +88,17 @@ class TestOnTheCpu:
             engine.start_agent()
             assert passed(engine) >= expected
 
-    @pytest.mark.slow
     @pytest.mark.parametrize("flag", ["--skip-tokenizer-init", "--tokens-only"])
     def test_engine_with_no_tokenizer(self, tmp_path, flag):
         with Engine(tmp_path, "cpu", [*TINY, flag]) as engine:
             assert passed(engine) >= SAMPLING | {"completions", "full-batch"}
             assert late_compiles(engine, "/v1/completions", LOGPROBS) == 0
 
-    @pytest.mark.slow
     def test_pooling_model_with_no_tokenizer(self, tmp_path):
         # Not an embedder: vLLM's scoring API, which that has, does not start without a tokenizer.
         with Engine(tmp_path, "cpu", [*CLASSIFIER, "--skip-tokenizer-init"]) as engine:
             assert passed(engine) >= {"classification", "long-prompt", "full-batch", "verify"}
 
-    @pytest.mark.slow
     def test_model_that_only_classifies_tokens(self, tmp_path):
         args = [*CLASSIFIER, "--pooler-config", '{"task": "token_classify"}']
         with Engine(tmp_path, "cpu", args) as engine:
@@ -109,7 +106,6 @@ class TestOnTheCpu:
             assert steps_of(engine.status())["classification"]["outcome"] == "Skipped"
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("gpu_rig")
 class TestOnThePretendGpu:
     """The sampling mask needs the newer model runner, and the arena needs CUDA. The CPU build has neither."""
