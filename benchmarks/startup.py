@@ -10,6 +10,7 @@ PARTS are all of these unless some are named. Each also runs the parts that it n
   first    a first glowplug pod
   second   a second one, from a scale-up
   traffic  five seeds of random traffic to the second pod
+  turns    more stock and second pods, in turn, for a ratio that rests on more than one start of each
   before   a first pod with the agent of the last commit that recorded no kernels
   learn    a kernel that compiles late in one pod, and the same request to the next
 """
@@ -45,6 +46,7 @@ PARTS = {
     "first": [],
     "second": ["first"],
     "traffic": ["first", "second"],
+    "turns": ["first", "second"],
     "before": [],
     "learn": [],
 }
@@ -63,6 +65,7 @@ TARGETS = [
     (WARMUP, "first", "before", 0.6),
 ]
 SEEDS = range(5)
+TURNS = 3
 SCRAPE_SECONDS = 10
 RARE_REQUEST = {"model": "m", "prompt": "Hello", "logprobs": 0, "logprob_token_ids": list(range(1000, 1037))}
 MIB = 1 << 20
@@ -140,6 +143,7 @@ class Run:
     def __init__(self, cluster: control.Cluster, model: Path, parts: set[str]) -> None:
         self.cluster, self.model, self.parts = cluster, model, parts
         self.columns: dict[str, dict[str, str]] = {}
+        self.turns: dict[str, list[float]] = {"stock": [], "second": []}
         self.findings: list[str] = []
         self.failures: list[str] = []
 
@@ -182,6 +186,8 @@ class Run:
             if "second" in self.parts:
                 self.columns["first"]["Offered (MiB)"] = f"{offer_of(first).base.size_bytes / MIB:.0f}"
                 self.second(resource("llama", spec | {"replicas": 2}))
+            for _ in range(TURNS if "turns" in self.parts else 0):
+                self.turn(spec)
 
     def second(self, scaled: Json) -> None:
         # The operator learns of an offer with its next scrape.
@@ -194,6 +200,21 @@ class Run:
             for seed in SEEDS if "traffic" in self.parts else ():
                 counts = pod.count(partial(pod.fuzz, seed))
                 self.check(not (counts.kernels or counts.allocations), f"Second pod, seed {seed}: {counts}.")
+
+    def turn(self, spec: Json) -> None:
+        """Times a stock pod and then a second pod, each beside one idle glowplug pod."""
+
+        def timed(name: str, manifest: Json) -> None:
+            until(lambda: len(self.cluster.read(PODS)["items"]) == 1, "one pod to be left")
+            with started(self.cluster, f"{name}-{len(self.turns[name]) + 1}", manifest) as pod:
+                self.turns[name].append(pod.seconds)
+                print(f"  {READY}: {pod.seconds:.1f}", flush=True)
+
+        self.cluster.apply(resource("llama", spec))
+        with tempfile.TemporaryDirectory(dir=CACHE) as volume:
+            timed("stock", stock_deployment("stock", self.model, Path(volume)))
+            self.cluster.kubectl("delete", "deployment", "stock", "--cascade=foreground")
+        timed("second", resource("llama", spec | {"replicas": 2}))
 
     def before(self) -> None:
         spec = spec_of(self.model)
@@ -240,6 +261,8 @@ class Run:
                 ratio = float(self.columns[one][row]) / float(self.columns[other][row])
                 verdict = f"{'within' if ratio <= most else 'OVER'} the target of {most}"
                 print(f"{row}, {TITLES[one]} / {TITLES[other]}: {ratio:.2f}, {verdict}")
+        for stock, second in zip(*self.turns.values(), strict=False):
+            print(f"In turn: stock {stock:.1f} s, second pod {second:.1f} s, ratio {second / stock:.2f}")
         print("", *self.findings, sep="\n", flush=True)
 
 
