@@ -72,10 +72,9 @@ def test_stock_vllm_allocates_flushes_and_compiles_after_it_is_healthy(tmp_path)
     with Engine(tmp_path, "gpu", LLAMA + PROBE, agent=None) as engine:
         engine.wait_ready()
         assert "Extended KV cache" in engine.log
-        # Summed, since one ramp may find the blocks that the one before left in the cache.
-        changes = [ramped(engine, mix) for mix in traffic.MIXES]
-        assert sum(change["allocs"] for change in changes) >= 20
-        assert sum(change["retries"] for change in changes) >= 1
+        change = ramped(engine, "heavy")
+        assert change["allocs"] >= 20
+        assert change["retries"] >= 1
         assert len(fuzzed(engine, [0])["compiles"]) >= 20
 
 

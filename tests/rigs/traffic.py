@@ -1,6 +1,7 @@
 """Users' traffic for a server whose model is called `m`. It shares nothing with the warm-up."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -16,7 +17,7 @@ from tests.rigs.family_configs import CONTEXT, VOCAB
 Options = dict[str, Any]
 Post = Callable[[str, Options], Awaitable[None]]
 
-USERS = 1024
+USERS, WAVE = 1024, 64
 _PROMPTS = ("prompt", "prompt_embeds", "messages")
 SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
 PENALTIES: Options = {"frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.1}
@@ -61,12 +62,15 @@ def _run(url: str, work: Callable[[Post], Awaitable[object]]) -> None:
 
 
 def ramp(url: str, mix: str, seconds: float = 12) -> None:
-    """Users join one by one until there are 1024, stay a while, and leave."""
-    end = time.monotonic() + seconds * 1.25
+    """Users join one by one until there are 1024, stay a while, and leave.
+
+    After each wave of users the ramp waits for an answer. Otherwise a starved engine would find hundreds of
+    them waiting at once, and would skip the batch sizes in between.
+    """
+    end = math.inf
 
     async def user(post: Post, index: int) -> None:
         rng = random.Random(index)
-        await asyncio.sleep(seconds * index / USERS)
         while True:
             prompt = _ids(rng, min(int(rng.lognormvariate(4.8, 1.0)) + 4, 2048))
             body = {
@@ -79,7 +83,18 @@ def ramp(url: str, mix: str, seconds: float = 12) -> None:
             if time.monotonic() > end:
                 return
 
-    _run(url, lambda post: asyncio.gather(*(user(post, index) for index in range(USERS))))
+    async def join(post: Post) -> None:
+        nonlocal end
+        start = time.monotonic()
+        async with asyncio.TaskGroup() as users:
+            for index in range(USERS):
+                if index % WAVE == 0:
+                    await post("/v1/completions", {"prompt": [1000], "max_tokens": 1})
+                await asyncio.sleep(start + seconds * index / USERS - time.monotonic())
+                users.create_task(user(post, index))
+            end = time.monotonic() + seconds / 4
+
+    _run(url, join)
 
 
 def one_shape(url: str, seconds: float, users: int = 32) -> None:
