@@ -62,7 +62,7 @@ def _run(url: str, work: Callable[[Post], Awaitable[object]]) -> None:
 
 
 def ramp(url: str, mix: str, seconds: float = 12) -> None:
-    """Users join one by one until there are 1024, stay a while, and leave.
+    """Users join, at most a wave at a time, until there are 1024. They stay a while, and leave.
 
     After each wave of users the ramp waits for an answer. Otherwise a starved engine would find hundreds of
     them waiting at once, and would skip the batch sizes in between.
