@@ -107,7 +107,10 @@ class TestDefaultFlags:
         assert list(stages) == ["imports", "weights", "profile", "capture", "server"]
         assert stages["weights"] >= float(re.search(r"memory and (\S+) seconds", engine.log)[1])
 
-    @pytest.mark.parametrize("mix", traffic.MIXES)
+    @pytest.mark.parametrize(
+        "mix",
+        [pytest.param(mix, marks=[] if mix == "heavy" else [pytest.mark.slow]) for mix in traffic.MIXES],
+    )
     def test_ramp_to_1024_users_allocates_nothing(self, engine, mix):
         assert ramped(engine, mix) == NOTHING
 
