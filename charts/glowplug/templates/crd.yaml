@@ -200,6 +200,7 @@ spec:
                       - full-batch
                       - arena
                       - verify
+                      - speed
                       type: string
                   requests:
                     description: Your own requests, sent beside the built-in ones.
@@ -245,6 +246,17 @@ spec:
                           maximum: 1024
                           minimum: 1
                           type: integer
+                        expect:
+                          required:
+                          - contains
+                          type: object
+                          description: What the answer must be, or the warm-up fails.
+                          properties:
+                            contains:
+                              description: Text that the generated text must hold, in the same case.
+                              maxLength: 1024
+                              minLength: 1
+                              type: string
                   headers:
                     maxItems: 32
                     type: array
@@ -364,6 +376,27 @@ spec:
                     maximum: 86400
                     minimum: 0
                     type: integer
+                  maxSurge:
+                    description: 'How many extra pods a rollout may warm at once: a number, or a share of `replicas`
+                      such as `25%`. It is 1 if it is not set.'
+                    maximum: 10000
+                    minimum: 1
+                    pattern: ^([1-9][0-9]?|100)%$
+                    x-kubernetes-int-or-string: true
+                  onFailure:
+                    enum:
+                    - Halt
+                    - Rollback
+                    type: string
+                    description: If a new version cannot start or fails its warm-up, `Halt` stops the rollout there
+                      and `Rollback` returns to the last version whose pods were all warm. It is `Halt` if it is
+                      not set.
+                  maxSlowdownPercent:
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                    description: A new version that is slower than the serving one by more than this never becomes
+                      Ready. If it is not set, the comparison is only shown.
                 default: {}
               disruptionBudget:
                 type: object
@@ -628,6 +661,101 @@ spec:
                   problem:
                     default: ''
                     description: Why it is not carried out.
+                    type: string
+                  waiting:
+                    default: ''
+                    description: Why its next repair has not started.
+                    type: string
+              releases:
+                description: The last two templates whose pods were all warm, the latest last.
+                type: array
+                items:
+                  required:
+                  - templateHash
+                  type: object
+                  properties:
+                    templateHash:
+                      description: Its pods' annotation `glowplug.dev/template-hash`.
+                      type: string
+                    speeds:
+                      description: The median of its pods' speed probes, for each GPU model.
+                      type: array
+                      items:
+                        required:
+                        - device
+                        type: object
+                        properties:
+                          device:
+                            description: The model of the GPU, or of the CPU. Empty if it is not known.
+                            type: string
+                          timings:
+                            description: The parts of the probe.
+                            type: array
+                            items:
+                              required:
+                              - name
+                              - size
+                              - seconds
+                              type: object
+                              properties:
+                                name:
+                                  description: '`prefill`, `decode` or `batch`.'
+                                  type: string
+                                size:
+                                  description: The prompt's tokens, the answer's tokens, or the batch's sequences.
+                                  type: integer
+                                seconds:
+                                  description: The time of its fastest run.
+                                  type: number
+              rollback:
+                description: Present while the pods are rolled back.
+                required:
+                - failed
+                - to
+                - cause
+                - startedAt
+                - specHash
+                type: object
+                properties:
+                  failed:
+                    description: The hash of the spec's template, which was given up.
+                    type: string
+                  to:
+                    description: The hash of the template that runs in its place.
+                    type: string
+                  cause:
+                    description: The reason of the failure, or `Requested`.
+                    type: string
+                  message:
+                    default: ''
+                    description: The failure, with its remedy.
+                    type: string
+                  startedAt:
+                    description: When it was decided.
+                    format: date-time
+                    type: string
+                  specHash:
+                    description: The spec that it holds back. Another one is rolled out.
+                    type: string
+                  render:
+                    default: ''
+                    description: A hash of the annotation `glowplug.dev/render` at the time.
+                    type: string
+                  maxSlowdownPercent:
+                    type: integer
+                    description: The limit, if the version was too slow.
+              rollbackRequest:
+                required:
+                - text
+                type: object
+                description: What became of the annotation `glowplug.dev/rollback`.
+                properties:
+                  text:
+                    description: The annotation's value.
+                    type: string
+                  problem:
+                    default: ''
+                    description: Why it was not carried out.
                     type: string
             default:
               observedGeneration: -1

@@ -9,6 +9,8 @@ from glowplug_operator.api.types import Condition, Subject
 
 READY, RECONCILING, STALLED, DRIFTING = "Ready", "Reconciling", "Stalled", "Drifting"
 REPAIRING, OUTDATED = "Repairing", "Outdated"
+# The reasons of `Ready` and `Stalled` from when a rollback is decided, and from when the Deployment has it.
+ROLLING_BACK, ROLLED_BACK = "RollingBack", "RolledBack"
 # The most that an event's note can hold.
 MAX_MESSAGE_BYTES = 1024
 

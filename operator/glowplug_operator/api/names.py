@@ -25,6 +25,7 @@ TEMPLATE_ANNOTATION = f"{GROUP}/template-hash"
 # What users put on a resource.
 REPAIR_ANNOTATION = f"{GROUP}/repair"
 RENDER_ANNOTATION = f"{GROUP}/render"
+ROLLBACK_ANNOTATION = f"{GROUP}/rollback"
 
 # What `inject` puts on the pods of a workload that is not ours, and the last on the workload itself.
 WORKLOAD_LABEL = f"{GROUP}/workload"
@@ -72,3 +73,8 @@ def labels(name: str) -> dict[str, str]:
         "app.kubernetes.io/managed-by": MANAGER,
         **selector(name),
     }
+
+
+def command(verb: str, namespace: str, name: str, *options: str) -> str:
+    """Returns a `glowplug` command for one resource, as a message gives it."""
+    return f"`{' '.join(['glowplug', verb, name, '-n', namespace, *options])}`"

@@ -1,17 +1,16 @@
-"""The `VLLMDeployment` resource. `make generate` writes the CRD and the field reference from it."""
+"""The `VLLMDeployment` resource. `make generate` writes the CRD and the field reference from it.
+
+The models of its status are in `status`, and are offered here too.
+"""
 
 import json
 import re
 from collections.abc import Mapping
-from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AwareDatetime,
     BeforeValidator,
-    ConfigDict,
     Field,
-    ModelWrapValidatorHandler,
     ValidationError,
     model_validator,
 )
@@ -22,6 +21,17 @@ from glowplug_agent.api.status import Model
 from glowplug_operator.api import names
 from glowplug_operator.api.quantity import amount
 from glowplug_operator.api.salvage import salvage
+from glowplug_operator.api.status import REQUESTED as REQUESTED
+from glowplug_operator.api.status import Action as Action
+from glowplug_operator.api.status import Condition as Condition
+from glowplug_operator.api.status import Notice as Notice
+from glowplug_operator.api.status import Repair as Repair
+from glowplug_operator.api.status import RepairRequest as RepairRequest
+from glowplug_operator.api.status import Result as Result
+from glowplug_operator.api.status import RolloutRecord as RolloutRecord
+from glowplug_operator.api.status import Status as Status
+from glowplug_operator.api.status import Step as Step
+from glowplug_operator.api.status import Subject as Subject
 
 Json = dict[str, Any]
 
@@ -32,8 +42,9 @@ NAME_RULE = (
 )
 _OBJECT_NAME = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
 _ONE_SOURCE = "give value or valueFrom, not both"
+MAX_REPLICAS = 10000
+_PERCENT = r"^([1-9][0-9]?|100)%$"
 _SIZE = r"^([0-9]+(\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)$"
-_STORED_SUBJECT = re.compile(r"Pod (?P<pod>[^,]+), (?:engine (?P<engine>\d+), rank (?P<rank>\d+):)?")
 
 
 def _quoted(value: object) -> object:
@@ -54,6 +65,13 @@ def _text(value: object) -> object:
 def _size(value: object) -> object:
     if not (isinstance(value, str) and re.fullmatch(_SIZE, value)):
         raise ValueError("should be a size with its unit, such as 512Mi or 1Gi")
+    return value
+
+
+def _surge(value: object) -> object:
+    is_count = type(value) is int and 1 <= value <= MAX_REPLICAS
+    if not (is_count or (isinstance(value, str) and re.fullmatch(_PERCENT, value))):
+        raise ValueError(f"should be a number from 1 to {MAX_REPLICAS} with no quotes, or from 1% to 100%")
     return value
 
 
@@ -154,6 +172,24 @@ class RolloutSpec(Strict):
         "or a `Replace` repair becomes a `Restart`. A pod with no node leaves "
         "the resource `Reconciling` for three times as long.",
     )
+    max_surge: Annotated[int | str, BeforeValidator(_surge)] | None = Field(
+        None,
+        description="How many extra pods a rollout may warm at once: a number, or a share of `replicas` "
+        "such as `25%`. It is 1 if it is not set.",
+        json_schema_extra={"minimum": 1, "maximum": MAX_REPLICAS, "pattern": _PERCENT},
+    )
+    on_failure: Literal["Halt", "Rollback"] | None = Field(
+        None,
+        description="If a new version cannot start or fails its warm-up, `Halt` stops the rollout there and "
+        "`Rollback` returns to the last version whose pods were all warm. It is `Halt` if it is not set.",
+    )
+    max_slowdown_percent: int | None = Field(
+        None,
+        ge=0,
+        le=10000,
+        description="A new version that is slower than the serving one by more than this never becomes "
+        "Ready. If it is not set, the comparison is only shown.",
+    )
 
 
 class BudgetSpec(Strict):
@@ -184,7 +220,7 @@ class Spec(Strict):
         max_length=1024,
         description="A vLLM image whose entry point is `vllm serve`, as the official ones' is.",
     )
-    replicas: int = Field(1, ge=0, le=10000, description="How many pods to run.")
+    replicas: int = Field(1, ge=0, le=MAX_REPLICAS, description="How many pods to run.")
     gpus: int = Field(
         1,
         ge=0,
@@ -233,139 +269,6 @@ class Spec(Strict):
         cache = self.cache or Cache()
         # A claim holds the caches already.
         return cache.claim_name is None if cache.share is None else cache.share
-
-
-class Subject(Model):
-    """The part of a pod that a drift verdict is about."""
-
-    model_config = ConfigDict(frozen=True)
-
-    pod: str = Field(description="The pod's name.")
-    engine: int | None = Field(None, description="The data-parallel engine. Absent for the whole container.")
-    rank: int | None = Field(None, description="The worker's rank. Absent for the whole container.")
-
-    def __str__(self) -> str:
-        part = "container vllm" if self.rank is None else f"engine {self.engine}, rank {self.rank}"
-        return f"Pod {self.pod}, {part}"
-
-
-class Condition(Model):
-    type: str = Field(description="`Ready`, `Reconciling`, `Stalled`, `Drifting`, `Repairing` or `Outdated`.")
-    status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
-    reason: str = Field(description="Why, in one word.")
-    message: str = Field(description="Why, for a person, with the remedy if there is one.")
-    last_transition_time: str = Field(
-        description="When `status` last changed.", json_schema_extra={"format": "date-time"}
-    )
-    observed_generation: int = Field(description="The `metadata.generation` that it describes.")
-    subject: Subject | None = Field(None, description="What drifts, while `Drifting` is true.")
-
-    @model_validator(mode="after")
-    def _recovers_its_subject(self) -> Self:
-        """An older operator writes no `subject`, and an older CRD drops it. The message then names it."""
-        if self.subject is None and (self.type, self.status) == ("Drifting", "True"):
-            found = _STORED_SUBJECT.match(self.message)
-            self.subject = Subject.model_validate(found.groupdict()) if found else None
-        return self
-
-
-class Notice(Model):
-    """A warning in the status."""
-
-    reason: str = Field(description="The reason of the event that announced it.")
-    message: str = Field(description="What is wrong, and the remedy.")
-
-
-REQUESTED = "Requested"
-
-Result = Literal["Succeeded", "Failed", "Cancelled"]
-
-
-class Action(StrEnum):
-    """The repairs, from the least disruptive to the most."""
-
-    REWARM = "Rewarm"
-    RESTART = "Restart"
-    REPLACE = "Replace"
-
-
-class Step(StrEnum):
-    """The steps of a running repair. See `policy.repair.steps`."""
-
-    ORDERING = "Ordering"
-    WORKING = "Working"
-    SURGING = "Surging"
-    RETIRING = "Retiring"
-    CHECKING = "Checking"
-
-
-class Repair(Model):
-    """One repair. It is stored in the status, so that a restarted operator can carry on with it."""
-
-    id: str = Field(description="Also the id of the order that the agent gets.")
-    action: Action = Field(description="What is done.")
-    cause: str = Field(description=f"The verdict, or `{REQUESTED}`.")
-    pod: str = Field(description="The pod's name.")
-    pod_uid: str = Field(description="Its UID.")
-    boot: str = Field(description="The boot of its engine.")
-    replacement: str = Field("", description="The pod that took its place.")
-    fallback: bool = Field(False, description="True for a `Restart` that stands in for a `Replace`.")
-    state: Literal["Running", Result] = Field("Running", description="Whether it has ended, and how.")
-    step: Step = Field(description="How far it has come.")
-    started_at: AwareDatetime = Field(description="When it started.")
-    changed_at: AwareDatetime = Field(description="When it reached its step, or ended.")
-    message: str = Field("", description="Why it failed or was cancelled.")
-
-
-class RepairRequest(Model):
-    text: str = Field(description="The annotation's value.")
-    pods: list[str] = Field(default_factory=list, description="The pods that are still to be repaired.")
-    repair: str = Field("", description="The id of its latest repair.")
-    problem: str = Field("", description="Why it is not carried out.")
-
-
-class RolloutRecord(Model):
-    template_hash: str = Field(description="The template that is being rolled out.")
-    room: int = Field(description="How many pods the cluster has been able to schedule.")
-    replacing_first: bool = Field(description="True once `Auto` has given up waiting for a spare GPU.")
-
-
-class Status(Model):
-    observed_generation: int = Field(0, description="The `metadata.generation` that was last acted on.")
-    replicas: int = Field(0, description="Pods that exist, old and new.")
-    ready_replicas: int = Field(0, description="Pods that are in the Service.")
-    updated_replicas: int = Field(0, description="Pods that run the present spec.")
-    overdue_replicas: int = Field(
-        0, description="Pods that have been unready or refused for `disruptionBudget.waitSeconds`."
-    )
-    selector: str = Field("", description="The pods' label selector, for autoscalers.")
-    conditions: list[Condition] = Field(
-        default_factory=list,
-        description="The resource's state.",
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
-    )
-    warnings: list[Notice] = Field(
-        default_factory=list, description="Suspect `args`, and what a Ready pod's warm-up could not do."
-    )
-    rollout: RolloutRecord | None = Field(None, description="Present while pods of an older spec are left.")
-    repairs: list[Repair] = Field(default_factory=list, description="Recent repairs, the latest last.")
-    repair_request: RepairRequest | None = Field(
-        None, description=f"The state of the repair asked for by the annotation `{names.REPAIR_ANNOTATION}`."
-    )
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keeps_what_it_can_read(cls, stored: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """A newer operator or a hand edit may have left a value that is invalid here. Only that is lost."""
-        # A repair with an unknown state or step still counts as an attempt, and orders nothing more.
-        return salvage(validate, stored, {"state": "Failed", "step": Step.CHECKING})[0]
-
-    @property
-    def running_repair(self) -> Repair | None:
-        return self.repairs[-1] if self.repairs and self.repairs[-1].state == "Running" else None
-
-    def condition(self, kind: str) -> Condition | None:
-        return next((item for item in self.conditions if item.type == kind), None)
 
 
 class Metadata(Model):

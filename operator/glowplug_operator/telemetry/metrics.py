@@ -47,6 +47,44 @@ EXHAUSTED = Gauge(
     _RESOURCE,
     registry=REGISTRY,
 )
+STALLED = Gauge(
+    "glowplug_operator_stalled",
+    "1 while the resource's condition `Stalled` is true, as it also is after a rollback, otherwise 0.",
+    _RESOURCE,
+    registry=REGISTRY,
+)
+ROLLED_BACK = Gauge(
+    "glowplug_operator_rolled_back",
+    "1 while the pods run an earlier version in place of the spec's, otherwise 0.",
+    _RESOURCE,
+    registry=REGISTRY,
+)
+ROLLBACKS = Counter(
+    "glowplug_operator_rollbacks_total",
+    "Rollbacks that were begun. `cause` is the reason of the failure, or `Requested`.",
+    [*_RESOURCE, "cause"],
+    registry=REGISTRY,
+)
+DESIRED = Gauge(
+    "glowplug_operator_desired_replicas", "The resource's `spec.replicas`.", _RESOURCE, registry=REGISTRY
+)
+SERVING = Gauge(
+    "glowplug_operator_ready_replicas", "The resource's pods that are Ready.", _RESOURCE, registry=REGISTRY
+)
+_OF_WORKLOADS = (VERDICTS, REPAIRS, EXHAUSTED, STALLED, ROLLED_BACK, ROLLBACKS, DESIRED, SERVING)
+
+
+def show_state(
+    namespace: str, name: str, *, desired: int, ready: int, stalled: bool, rolled_back: bool
+) -> None:
+    """Sets the gauges that only a VLLMDeployment has."""
+    for gauge, value in (
+        (DESIRED, desired),
+        (SERVING, ready),
+        (STALLED, stalled),
+        (ROLLED_BACK, rolled_back),
+    ):
+        gauge.labels(namespace, name).set(value)
 
 
 def show(namespace: str, name: str, verdicts: Mapping[str, int], *, exhausted: bool) -> None:
@@ -58,11 +96,11 @@ def show(namespace: str, name: str, verdicts: Mapping[str, int], *, exhausted: b
 
 def forget_all() -> None:
     """Drops every workload's series, which only the leader exports."""
-    for metric in (VERDICTS, REPAIRS, EXHAUSTED):
+    for metric in _OF_WORKLOADS:
         metric.clear()
 
 
 def forget(namespace: str, name: str) -> None:
-    for metric in (VERDICTS, REPAIRS, EXHAUSTED):
+    for metric in _OF_WORKLOADS:
         with contextlib.suppress(KeyError):
             metric.remove_by_labels({"namespace": namespace, "deployment": name})

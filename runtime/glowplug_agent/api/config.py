@@ -66,6 +66,7 @@ class Step(StrEnum):
     FULL_BATCH = "full-batch"
     ARENA = "arena"
     VERIFY = "verify"
+    SPEED = "speed"
 
 
 class Strict(BaseModel):
@@ -112,6 +113,12 @@ class UserFile(Strict):
         return content
 
 
+class Expect(Strict):
+    contains: str = Field(
+        min_length=1, max_length=1024, description="Text that the generated text must hold, in the same case."
+    )
+
+
 class UserRequest(Strict):
     path: str = Field(
         pattern=LOCAL_PATH,
@@ -126,6 +133,7 @@ class UserRequest(Strict):
         None, description="A file to upload, as for `/v1/audio/transcriptions`. It makes the request a form."
     )
     count: int = Field(1, ge=1, le=MAX_COUNT, description="How many copies to send at once.")
+    expect: Expect | None = Field(None, description="What the answer must be, or the warm-up fails.")
 
     @field_validator("body")
     @classmethod

@@ -2,6 +2,7 @@
 
 from pydantic import Field, IPvAnyAddress
 
+from glowplug_agent.api.speed import Gate
 from glowplug_agent.api.status import Model, Offer
 
 # The most siblings that one annotation names.
@@ -26,3 +27,5 @@ class Siblings(Model):
     key: str = Field("", repr=False)
     # Best first. A new pod takes the first `base` that it can get, and the `learned` of each.
     donors: list[Donor] = Field(default_factory=list, max_length=MAX_DONORS)
+    # Only for a pod of a version that is being rolled out.
+    gate: Gate | None = None

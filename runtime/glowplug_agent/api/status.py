@@ -3,8 +3,10 @@
 from enum import StrEnum
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
-from pydantic.alias_generators import to_camel
+from pydantic import Field
+
+from glowplug_agent.api.model import Model as Model
+from glowplug_agent.api.speed import SpeedReport
 
 # Workers report once a second.
 STALE_SECONDS = 10.0
@@ -18,12 +20,6 @@ Graphs = Literal["Captured", "Off", "Missing"]
 def _says_short(text: str) -> bool:
     """Derives `short_of_memory` for an agent that does not send it. The text must match that agent's."""
     return "Lower `--max-num-seqs` or `--gpu-memory-utilization`." in text
-
-
-class Model(BaseModel):
-    """Unknown fields are ignored, so that an older reader understands a newer agent."""
-
-    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
 
 
 class Allocator(Model):
@@ -309,6 +305,16 @@ class EngineSummary(Model):
     plugin: bool
 
 
+class Load(Model):
+    """What vLLM's own metrics say of its requests and its KV cache, over all its engine cores."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_cache_tokens: int | None = None
+    # From 0 to 1.
+    kv_cache_usage: float | None = None
+
+
 class Status(Model):
     version: int = 1
     agent_version: str
@@ -329,6 +335,9 @@ class Status(Model):
     startup: list[Stage] = Field(default_factory=list)
     caches: Caches | None = None
     warmup: WarmupReport | None = None
+    speed: SpeedReport | None = None
+    # Only at /status?load=1, since it costs vLLM a request for its metrics.
+    load: Load | None = None
     # When this boot's latest warm-up ended, in Unix time. Its requests are in vLLM's own metrics.
     warmed_at: float | None = None
     # The latest order, and how many have ended, as "Rewarm/Succeeded" and the like.

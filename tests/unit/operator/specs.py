@@ -84,7 +84,7 @@ BAD = {
     "duration": (document(drift={"cooldownSeconds": "30m"}), "spec.drift.cooldownSeconds"),
     "no attempts": (document(drift={"maxAttempts": 0}), "spec.drift.maxAttempts"),
     "Deployment's strategy": (document(rollout={"strategy": "Recreate"}), "spec.rollout.strategy"),
-    "Deployment's field": (document(rollout={"maxSurge": 1}), "spec.rollout.maxSurge"),
+    "Deployment's field": (document(rollout={"maxUnavailable": 1}), "spec.rollout.maxUnavailable"),
     "long wait": (document(rollout={"surgeWaitSeconds": 86401}), "spec.rollout.surgeWaitSeconds"),
     "budget of none": (
         document(disruptionBudget={"maxUnavailable": 0}),
