@@ -704,6 +704,10 @@ spec:
                                 seconds:
                                   description: The time of its fastest run.
                                   type: number
+                    lost:
+                      default: false
+                      description: True if a rollback found no ReplicaSet with this template.
+                      type: boolean
               rollback:
                 description: Present while the pods are rolled back.
                 required:

@@ -11,6 +11,7 @@ READY, RECONCILING, STALLED, DRIFTING = "Ready", "Reconciling", "Stalled", "Drif
 REPAIRING, OUTDATED = "Repairing", "Outdated"
 # The reasons of `Ready` and `Stalled` from when a rollback is decided, and from when the Deployment has it.
 ROLLING_BACK, ROLLED_BACK = "RollingBack", "RolledBack"
+RETRYING = "Retrying"
 # The most that an event's note can hold.
 MAX_MESSAGE_BYTES = 1024
 

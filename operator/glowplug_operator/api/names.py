@@ -42,6 +42,7 @@ RETRY_ANNOTATION = f"{GROUP}/retried-at"
 
 # Kubernetes' own.
 RESTARTED_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
+REVISION_ANNOTATION = "deployment.kubernetes.io/revision"
 DELETION_COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
 
 # Controllers that act on a Deployment and know nothing of our resource: Kueue and Reloader. The children

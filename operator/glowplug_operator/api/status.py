@@ -117,6 +117,7 @@ class Release(Model):
     speeds: list[Speed] = Field(
         default_factory=list, description="The median of its pods' speed probes, for each GPU model."
     )
+    lost: bool = Field(False, description="True if a rollback found no ReplicaSet with this template.")
 
 
 class Rollback(Model):

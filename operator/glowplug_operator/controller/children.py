@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 
 from glowplug_agent.api.errors import InputError
 from glowplug_operator.api import names
-from glowplug_operator.api.conditions import READY
+from glowplug_operator.api.conditions import READY, RETRYING, ROLLED_BACK, ROLLING_BACK
 from glowplug_operator.api.types import Json, Notice, Resource, Status, Step
 from glowplug_operator.controller import adoption, edits, peers
+from glowplug_operator.controller.history import History
 from glowplug_operator.controller.pdb import BUDGET, OtherBudgets, OwnBudget
 from glowplug_operator.controller.redact import without_values
+from glowplug_operator.controller.undone_edits import UndoneEdits
 from glowplug_operator.kube.cluster import Cluster, ClusterError
 from glowplug_operator.manifests import pinned_template
 from glowplug_operator.manifests.deployment import deployment, digest, strategy
 from glowplug_operator.manifests.service import service
-from glowplug_operator.policy import facts, rollout
+from glowplug_operator.policy import facts, rollback, rollout
 from glowplug_operator.policy.diagnosis import Obstacle
 
 DEPLOYMENT, SERVICE = "Deployment", "Service"
@@ -25,7 +27,16 @@ LASTING_FAILURES = 4
 # The API server's answers to a manifest that it will never take. It gives 500 for a field of the wrong type.
 _REFUSALS = (400, 403, 413, 422)
 _BAD_TYPE = "failed to create typed patch object"
-_NOT_APPLIED = ("InvalidSpec", "ApplyRefused", "ApplyFailing", "NameTaken", "Paused")
+_NOT_APPLIED = (
+    "InvalidSpec",
+    "ApplyRefused",
+    "ApplyFailing",
+    "NameTaken",
+    "Paused",
+    ROLLING_BACK,
+    ROLLED_BACK,
+    RETRYING,
+)
 _PAUSED = Obstacle("Paused", "Changes are waiting. Set spec.paused to false to apply them.")
 
 
@@ -44,11 +55,13 @@ class Outcome:
     service_obstacle: Obstacle | None = None
     # True if one of the notices is about a write that failed, and is to be tried again.
     must_retry: bool = False
+    # True if the template that `status.rollback` asks for is gone, so that the spec's is applied.
+    has_lost_template: bool = False
 
 
 def inputs(status: Status) -> object:
     """Returns the parts of a status that the children depend on."""
-    return status.rollout, status.overdue_replicas, _being_replaced(status)
+    return status.rollout, status.overdue_replicas, _being_replaced(status), status.rollback
 
 
 def _being_replaced(status: Status) -> str | None:
@@ -82,10 +95,17 @@ def _was_applied(resource: Resource, status: Status) -> bool:
     return is_current and ready is not None and ready.reason not in _NOT_APPLIED
 
 
+def _wants_no_change(live: Json, child: Json, *, was_applied: bool) -> bool:
+    """Whether `child` is what was last applied. `kubectl rollout undo` puts back older annotations too."""
+    stamps = {each["metadata"].get("annotations", {}).get(names.APPLIED_ANNOTATION) for each in (live, child)}
+    origin = pinned_template.made_from(live)
+    return len(stamps) == 1 or (was_applied and origin not in (None, pinned_template.made_from(child)))
+
+
 def _adjusted(
     child: Json, resource: Resource, status: Status, live: Json | None, found: list[facts.Pod]
 ) -> Json:
-    """Adjusts the Deployment's replicas and strategy for a running rollout or Replace repair."""
+    """Adjusts the Deployment's replicas and strategy for a running rollout, rollback or Replace repair."""
     spec = resource.spec
     theirs = live["spec"]["template"]["metadata"].get("annotations", {}) if live else {}
     wanted = facts.template_hash(
@@ -94,7 +114,12 @@ def _adjusted(
     replaced = _being_replaced(status)
     needs_spare = spec.replicas > 0 and any(p.uid == replaced and p.template_hash == wanted for p in found)
     unavailable = rollout.max_unavailable(spec, status.rollout, wanted, found)
-    changes: Json = {"replicas": spec.replicas + needs_spare, "strategy": strategy(unavailable)}
+    if status.releases and (release := status.releases[-1].template_hash) == facts.release_of(wanted):
+        unavailable = max(unavailable, rollout.lacking(spec.replicas, release, found))
+    changes: Json = {
+        "replicas": spec.replicas + needs_spare,
+        "strategy": strategy(unavailable, spec.rollout.max_surge),
+    }
     if live and live["spec"].get("paused"):
         changes["paused"] = False
     return child | {"spec": child["spec"] | changes}
@@ -131,7 +156,10 @@ class Children:
         self._cluster, self._namespace, self._name, self._agent_image = cluster, namespace, name, agent_image
         self._applied: dict[str, str] = {}
         self._failures = Counter[str]()
+        self._history = History(cluster, namespace, name)
+        self._was_applied = False
         self.budget = OwnBudget(budgets, namespace, name)
+        self.undone = UndoneEdits(namespace, name)
 
     async def update(
         self,
@@ -148,11 +176,12 @@ class Children:
         """
         spec = resource.spec
         self.budget.forget()
+        self._was_applied = _was_applied(resource, status)
         live, taken = await self._claim(resource)
         if obstacle := taken.get(DEPLOYMENT) or taken.get(SERVICE):
             return Outcome(obstacle=obstacle)
 
-        running, outdated = live.get(DEPLOYMENT), False
+        running, outdated, is_lost = live.get(DEPLOYMENT), False, False
         warnings: list[Notice] = []
         try:
             fresh = deployment(resource, self._agent_image)
@@ -162,10 +191,15 @@ class Children:
                 return Outcome(obstacle=obstacle)
         else:
             running = running and peers.without_restarts(running, fresh)
-            kept = pinned_template.keep(
-                fresh, spec, running, asked, was_applied=_was_applied(resource, status), is_partial=is_partial
-            )
-            outdated = kept["spec"]["template"] != fresh["spec"]["template"]
+            held = rollback.holds(status.rollback, spec, asked)
+            if held and (earlier := await self._history.with_template(held.to, running, fresh)):
+                kept = pinned_template.restore(fresh, earlier)
+            else:
+                earlier = await self._history.to_keep(spec, running, fresh, found)
+                kept = pinned_template.keep(
+                    fresh, spec, earlier, asked, was_applied=self._was_applied, is_partial=is_partial
+                )
+                outdated, is_lost = kept["spec"]["template"] != fresh["spec"]["template"], held is not None
             wanted = _adjusted(kept, resource, status, running, found)
             if spec.paused:
                 obstacle = _paused_changes(wanted, live)
@@ -195,7 +229,9 @@ class Children:
         )
         failures = [] if spec.paused else [await self._apply(child, live) for child in budgets]
         warnings += [Notice(reason=each.reason, message=each.message) for each in failures if each]
-        return replace(outcome, notices=[*warnings, *notices], must_retry=bool(warnings))
+        return replace(
+            outcome, notices=[*warnings, *notices], must_retry=bool(warnings), has_lost_template=is_lost
+        )
 
     async def _claim(self, resource: Resource) -> tuple[dict[str, Json], dict[str, Obstacle]]:
         """Adopts orphans. Returns, by kind, the resource's children and why another name is not free."""
@@ -235,6 +271,7 @@ class Children:
     async def _set(self, live: dict[str, Json], field: str, value: int) -> None:
         if live[DEPLOYMENT]["spec"].get(field) != value:
             await self._patch(DEPLOYMENT, live, {"spec": {field: value}})
+            self.undone.patched(DEPLOYMENT, field, value)
 
     def _is_in_place(self, child: Json, live: Json) -> bool:
         fingerprint = _fingerprint(child, live)
@@ -268,7 +305,9 @@ class Children:
         kind, child = child["kind"], _stamped(child)
         if kind in live and self._is_in_place(child, live[kind]):
             del self._failures[kind]
+            self.undone.found_in_place(kind, live[kind])
             return None
+        before = live.get(kind)
         try:
             if kind == SERVICE and kind in live:
                 await self._patch(kind, live, edits.moved_port(live[kind], child))
@@ -286,4 +325,6 @@ class Children:
             return Obstacle("ApplyFailing", f"Applying the {kind} keeps failing. {remedy} {why}")
         del self._failures[kind]
         self._applied[kind] = _fingerprint(child, live[kind])
+        is_unchanged = before is not None and _wants_no_change(before, child, was_applied=self._was_applied)
+        self.undone.applied(kind, before, live[kind], wants_no_change=is_unchanged)
         return None

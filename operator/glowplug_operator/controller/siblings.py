@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from glowplug_agent.api.speed import Gate
 from glowplug_agent.api.status import Status as Report
 from glowplug_operator.api import names
 from glowplug_operator.kube.cluster import Cluster, ClusterError
@@ -54,13 +55,21 @@ class SiblingAnnotations:
         self.is_awaited = False
 
     async def update(
-        self, pods: Sequence[Pod], reports: Mapping[str, Report], now: datetime, *, share: bool
+        self,
+        pods: Sequence[Pod],
+        reports: Mapping[str, Report],
+        now: datetime,
+        *,
+        share: bool,
+        gates: Mapping[str, Gate] | None = None,
     ) -> set[str]:
         """Returns the UIDs of the pods that were written, whose `version` is now out of date."""
         self._writes = {pod.uid: self._writes.get(pod.uid) or _Writes() for pod in pods}
         starting = (pod for pod in pods if share and pod.shares and pod.placed and not pod.ready)
         self.is_awaited = any(not siblings.is_settled(pod, reports.get(pod.uid)) for pod in starting)
-        changes = siblings.decide(pods, reports, lambda pod: self._writes[pod.uid].key, share=share)
+        changes = siblings.decide(
+            pods, reports, lambda pod: self._writes[pod.uid].key, share=share, gates=gates
+        )
         due = [pod for pod in pods if pod.uid in changes and self._writes[pod.uid].is_due(pod, now)]
         written: set[str] = set()
         with contextlib.suppress(TimeoutError):

@@ -14,7 +14,7 @@ from datetime import datetime, timedelta
 from glowplug_agent.api.errors import InputError
 from glowplug_operator import manifests
 from glowplug_operator.api import names, types
-from glowplug_operator.api.conditions import DRIFTING, Claim, timestamp
+from glowplug_operator.api.conditions import DRIFTING, STALLED, Claim, Event, timestamp
 from glowplug_operator.api.types import Json
 from glowplug_operator.controller import children
 from glowplug_operator.controller.agent_scraper import RecentReports, Scraper
@@ -23,7 +23,7 @@ from glowplug_operator.controller.mounts import MountFailures
 from glowplug_operator.controller.pdb import OtherBudgets
 from glowplug_operator.controller.siblings import SiblingAnnotations
 from glowplug_operator.kube.cluster import Cluster, ClusterError
-from glowplug_operator.policy import drift, events, patience, repair, status, warmth
+from glowplug_operator.policy import drift, events, patience, releases, repair, rollback, status, warmth
 from glowplug_operator.policy.diagnosis import Obstacle
 from glowplug_operator.policy.facts import LONG_AGO, Pod, departures, ended_pods, is_ours, live_pods
 from glowplug_operator.policy.repair.choice import EXHAUSTED
@@ -82,6 +82,7 @@ class Reconciler:
         self._version = ""
         self._spec: types.Spec | None = None
         self._request: str | None = None
+        self._annotations: Json = {}
         # The request at the last decision on repairs, and since when it has been there.
         self._seen_request: tuple[str | None, datetime] = None, LONG_AGO
         self._status = types.Status()
@@ -127,6 +128,9 @@ class Reconciler:
         metadata, annotations = raw["metadata"], raw["metadata"].get("annotations", {})
         self._owner = {"namespace": self._namespace, "name": self._name, "uid": metadata["uid"]}
         self._version, self._request = metadata["resourceVersion"], annotations.get(names.REPAIR_ANNOTATION)
+        self._annotations = {
+            key: annotations.get(key) for key in (names.RENDER_ANNOTATION, names.ROLLBACK_ANNOTATION)
+        }
         self._status = types.Status.model_validate(raw.get("status") or {})
         if self._crd_is_outdated is None:
             self._crd_is_outdated = any(each.reason == _CRD_OUTDATED.reason for each in self._status.warnings)
@@ -134,7 +138,14 @@ class Reconciler:
         items = [item for item in items if is_ours(item, self._name)]
         found, self._departures = live_pods(items), departures(items)
 
-        facts = status.Facts(self._name, metadata["generation"], None, found, ended=ended_pods(items))
+        facts = status.Facts(
+            self._name,
+            metadata["generation"],
+            None,
+            found,
+            ended=ended_pods(items),
+            namespace=self._namespace,
+        )
         try:
             resource, unknown = types.parse_stored(raw)
             self._spec = spec = resource.spec
@@ -168,8 +179,11 @@ class Reconciler:
         if (self._is_stale or await self._children.budget.has_new_rival()) and not await self.gather():
             return
         facts, old = await self._observe(now), self._status
+        release = self._decide_release(facts, now)
         # First, since a new pod waits for it, and whatever becomes of the status.
-        told = await self._tell_siblings(facts, now)
+        told = await self._tell_siblings(facts, release, now)
+        while self._children.undone.events:
+            await self._post(self._children.undone.events.pop(0), now)
         if self._crd_is_outdated:
             facts = replace(facts, frozen=True, notices=[_CRD_OUTDATED, *facts.notices])
         policy = self._spec.drift if self._spec else types.DriftSpec()
@@ -178,8 +192,9 @@ class Reconciler:
         )
         try:
             decision = await self._decide_repairs(facts, now)
-            self._export_metrics(facts, decision)
-            await self._write_status(old, self._decide_status(facts, drifting, decision, now), now)
+            new = self._decide_status(facts, drifting, decision, release, now)
+            self._export_metrics(facts, decision, new)
+            await self._write_status(old, new, now)
             if not self._crd_is_outdated:
                 # A pod that was just written has a new version, whose event brings another reconcile.
                 await self._annotate([pod for pod in facts.pods if pod.uid not in told], decision)
@@ -216,10 +231,30 @@ class Reconciler:
             freed_at=self._freed_at,
         )
 
-    async def _tell_siblings(self, facts: status.Facts, now: datetime) -> set[str]:
+    def _decide_release(self, facts: status.Facts, now: datetime) -> rollback.Decision:
+        if self._spec is None or facts.progress is None or self._crd_is_outdated:
+            return rollback.unchanged(self._status)
+        known = rollback.Facts(
+            self._spec,
+            facts.progress,
+            facts.reports,
+            facts.unheard,
+            facts.ended,
+            request=self._annotations[names.ROLLBACK_ANNOTATION],
+            render=self._annotations[names.RENDER_ANNOTATION],
+            is_applied=facts.obstacle is None,
+            is_lost=self._outcome.has_lost_template,
+        )
+        return rollback.decide(known, self._status, now)
+
+    async def _tell_siblings(
+        self, facts: status.Facts, release: rollback.Decision, now: datetime
+    ) -> set[str]:
         if self._spec is None:
             return set()
-        told = await self._siblings.update(facts.pods, facts.reports, now, share=self._spec.shares_caches)
+        spec, pods, reports = self._spec, facts.pods, facts.reports
+        gates = releases.gates(release.releases, pods, reports, spec.rollout.max_slowdown_percent)
+        told = await self._siblings.update(pods, reports, now, share=spec.shares_caches, gates=gates)
         self._is_stale |= bool(told)
         return told
 
@@ -253,14 +288,19 @@ class Reconciler:
             return repair.decide(fleet, old, self._request, self._version, now)
 
     def _decide_status(
-        self, facts: status.Facts, drifting: Claim, decision: repair.Decision, now: datetime
+        self,
+        facts: status.Facts,
+        drifting: Claim,
+        decision: repair.Decision,
+        release: rollback.Decision,
+        now: datetime,
     ) -> types.Status:
-        new = status.decide(facts, drifting, decision, self._status, now)
+        new = status.decide(facts, drifting, decision, self._status, now, release)
         if facts.obstacle or not self._outcome.service_obstacle:
             return new
         # A refused Service shows in the conditions, while the rollout is tracked as usual.
         unserved = replace(facts, obstacle=self._outcome.service_obstacle)
-        shown = status.decide(unserved, drifting, decision, self._status, now)
+        shown = status.decide(unserved, drifting, decision, self._status, now, release)
         return new.model_copy(update={"conditions": shown.conditions})
 
     async def _try_eviction(self, pod: Pod) -> str:
@@ -273,7 +313,15 @@ class Reconciler:
             return str(error) or f"HTTP {error.code}"
         return ""
 
-    def _export_metrics(self, facts: status.Facts, decision: repair.Decision) -> None:
+    def _export_metrics(self, facts: status.Facts, decision: repair.Decision, new: types.Status) -> None:
+        metrics.show_state(
+            self._namespace,
+            self._name,
+            desired=self._spec.replicas if self._spec else new.replicas,
+            ready=new.ready_replicas,
+            stalled=getattr(new.condition(STALLED), "status", "") == "True",
+            rolled_back=new.rollback is not None,
+        )
         # The name may be an injected Deployment's, whose series these would overwrite.
         if facts.obstacle and facts.obstacle.reason == "NameTaken":
             return
@@ -286,18 +334,25 @@ class Reconciler:
         # With the version as a precondition, the write fails if the decision was based on a stale object.
         written = await self._cluster.write_status(self._owner, new.model_dump(mode="json"), self._version)
         self._written_at, self._crd_is_outdated = now, "repairs" not in written["status"]
-        self._status = new = types.Status.model_validate(written["status"]) if self._crd_is_outdated else new
+        # Events follow what was stored. What an older CRD drops would otherwise be announced again and again.
+        stored = types.Status.model_validate(written["status"])
+        self._status, new = stored if self._crd_is_outdated else new, stored
         self._version = self.written_version = written["metadata"]["resourceVersion"]
         if status.begins_to_replace(old.rollout, new.rollout):
             self._freed_at = now
         for ended in events.ended_repairs(old, new):
             metrics.REPAIRS.labels(self._namespace, self._name, ended.action.value, ended.state).inc()
+        if new.rollback and new.rollback != old.rollback:
+            metrics.ROLLBACKS.labels(self._namespace, self._name, new.rollback.cause).inc()
         for event in events.events(old, new):
-            log.info("%s/%s: %s: %s", self._namespace, self._name, event.reason, event.message)
-            try:
-                await self._cluster.post_event(self._owner, event, now)
-            except ClusterError as error:
-                log.warning("%s/%s: the event was not recorded: %s", self._namespace, self._name, error)
+            await self._post(event, now)
+
+    async def _post(self, event: Event, now: datetime) -> None:
+        log.info("%s/%s: %s: %s", self._namespace, self._name, event.reason, event.message)
+        try:
+            await self._cluster.post_event(self._owner, event, now)
+        except ClusterError as error:
+            log.warning("%s/%s: the event was not recorded: %s", self._namespace, self._name, error)
 
     async def _annotate(self, found: Sequence[Pod], decision: repair.Decision) -> None:
         for pod in found:

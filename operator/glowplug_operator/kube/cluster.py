@@ -17,6 +17,7 @@ PAGE_SIZE = 200
 KINDS = {
     names.KIND: (names.API_VERSION, names.PLURAL),
     "Deployment": ("apps/v1", "deployments"),
+    "ReplicaSet": ("apps/v1", "replicasets"),
     "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
     "Service": ("v1", "services"),
     "Pod": ("v1", "pods"),

@@ -16,14 +16,14 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def strategy(unavailable: int) -> Json:
+def strategy(unavailable: int, surge: int | str | None = None) -> Json:
     """Returns a rolling update. With 0 unavailable, an old pod stays until an extra pod is warm."""
-    limits = {"maxSurge": 0 if unavailable else 1, "maxUnavailable": unavailable}
+    limits = {"maxSurge": 0 if unavailable else surge or 1, "maxUnavailable": unavailable}
     return {"type": "RollingUpdate", "rollingUpdate": limits}
 
 
 def deployment(resource: Resource, agent_image: str) -> Json:
-    template = pod_template(resource, agent_image)
+    template, policy = pod_template(resource, agent_image), resource.spec.rollout
     template["metadata"]["annotations"][names.TEMPLATE_ANNOTATION] = digest(template)
     return {
         "apiVersion": "apps/v1",
@@ -32,7 +32,7 @@ def deployment(resource: Resource, agent_image: str) -> Json:
         "spec": {
             "replicas": resource.spec.replicas,
             "selector": {"matchLabels": names.selector(resource.metadata.name)},
-            "strategy": strategy(int(resource.spec.rollout.strategy == "ReplaceFirst")),
+            "strategy": strategy(int(policy.strategy == "ReplaceFirst"), policy.max_surge),
             "progressDeadlineSeconds": PLACEMENT_SECONDS + start_budget_seconds(resource.spec),
             "template": template,
         },

@@ -15,6 +15,8 @@ from glowplug_operator.manifests.sidecar import HEADER_ENV, env_list
 _NOT_IN_PODS = {"replicas", "drift", "rollout", "disruption_budget", "paused"}
 # An object's annotations may total 256 KiB.
 MAX_NOTED_BYTES = 200 << 10
+# Kubernetes adds it to a ReplicaSet's copy of the template.
+_REPLICA_SET_LABEL = "pod-template-hash"
 # The API server replaces these whole, so a key that somebody added is an edit.
 _ATOMIC = ("selector", "nodeSelector")
 # It stores these as text in a form of its own: 1 as "1", and 0.5 as "500m".
@@ -81,8 +83,8 @@ def _users_part(template: Json, overlay: Json) -> Json:
 
 
 def _is_same_spec(spec: Spec, fresh: Json, live: Json, *, was_applied: bool) -> bool:
-    if stored := live["metadata"].get("annotations", {}).get(names.SPEC_ANNOTATION):
-        return bool(stored == spec_hash(spec))
+    if stored := made_from(live):
+        return stored == spec_hash(spec)
     # With no hash annotation, trust the status or compare fields: an autoscaler also moves the generation.
     template, overlay = live["spec"]["template"], spec.pod_template
     if names.TEMPLATE_ANNOTATION not in template["metadata"].get("annotations", {}):
@@ -118,8 +120,48 @@ def _as_rendered(live: Json) -> Json:
     template = live["spec"]["template"]
     annotations = dict(template["metadata"].get("annotations", {}))
     annotations.pop(names.RESTARTED_ANNOTATION, None)
-    metadata = {"labels": template["metadata"]["labels"], "annotations": annotations}
-    return {"metadata": metadata, "spec": template["spec"]}
+    labels = {
+        key: value for key, value in template["metadata"]["labels"].items() if key != _REPLICA_SET_LABEL
+    }
+    return {"metadata": {"labels": labels, "annotations": annotations}, "spec": template["spec"]}
+
+
+def rendered_hash(live: Json) -> str | None:
+    """Returns the hash of the template that the operator gave a Deployment, or one of its ReplicaSets."""
+    found: str | None = _as_rendered(live)["metadata"]["annotations"].get(names.TEMPLATE_ANNOTATION)
+    return found
+
+
+def made_from(live: Json) -> str | None:
+    """Returns the `spec_hash` of the spec that this template was rendered from."""
+    found: str | None = live["metadata"].get("annotations", {}).get(names.SPEC_ANNOTATION)
+    return found
+
+
+def _pinned(deployment: Json, template: Json, made_from: str | None, token: str | None) -> Json:
+    """Returns the Deployment with that template, and with the annotations that record it."""
+    origin = {names.SPEC_ANNOTATION: made_from, names.RENDER_ANNOTATION: token}
+    annotations = deployment["metadata"].get("annotations", {}) | {
+        key: it for key, it in origin.items() if it
+    }
+    # A header's value may be a secret, and annotations are copied to ReplicaSets and to monitoring.
+    record = _with_header_values(template, dict.fromkeys(_header_values(template), ""))
+    if len(text := json.dumps(record, sort_keys=True, separators=(",", ":"))) <= MAX_NOTED_BYTES:
+        annotations[names.RENDERED_ANNOTATION] = text
+    return deployment | {
+        "metadata": deployment["metadata"] | {"annotations": annotations},
+        "spec": deployment["spec"] | {"template": template},
+    }
+
+
+def restore(deployment: Json, earlier: Json) -> Json:
+    """Returns `deployment` with the template of `earlier`, whatever the spec says.
+
+    It is recorded as made from its own spec, so applying that spec again keeps its pods.
+    """
+    template = _with_header_values(_as_rendered(earlier), _header_values(earlier["spec"]["template"]))
+    token = earlier["metadata"].get("annotations", {}).get(names.RENDER_ANNOTATION)
+    return _pinned(deployment, template, made_from(earlier), token)
 
 
 def keep(
@@ -149,15 +191,4 @@ def keep(
         hashes = (each["metadata"]["annotations"].get(names.TEMPLATE_ANNOTATION) for each in (kept, template))
         if len(set(hashes)) > 1:
             template = _with_header_values(kept, _header_values(template))
-
-    annotations = deployment["metadata"].get("annotations", {}) | {names.SPEC_ANNOTATION: spec_hash(spec)}
-    if token:
-        annotations[names.RENDER_ANNOTATION] = token
-    # A header's value may be a secret, and annotations are copied to ReplicaSets and to monitoring.
-    record = _with_header_values(template, dict.fromkeys(_header_values(template), ""))
-    if len(text := json.dumps(record, sort_keys=True, separators=(",", ":"))) <= MAX_NOTED_BYTES:
-        annotations[names.RENDERED_ANNOTATION] = text
-    return deployment | {
-        "metadata": deployment["metadata"] | {"annotations": annotations},
-        "spec": deployment["spec"] | {"template": template},
-    }
+    return _pinned(deployment, template, spec_hash(spec), token)

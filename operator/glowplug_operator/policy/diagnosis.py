@@ -9,6 +9,8 @@ from glowplug_operator.api import names
 from glowplug_operator.policy.facts import Container, Pod
 from glowplug_plugin import startup_errors
 
+TOO_SLOW = "TooSlow"
+
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 # The kubelet forgets a container's crashes after it has run for this long.
@@ -32,6 +34,10 @@ def names_missing_object(message: str) -> bool:
     return _MISSING.search(message) is not None
 
 
+def refused(refusal: str) -> Obstacle:
+    return Obstacle("PodRefused", f"A pod cannot be created: {refusal}", stalled=True)
+
+
 def _with_remedy(message: str) -> str:
     """Adds a remedy, if one is known, to a message from the scheduler or the kubelet."""
     message = f"{message.strip().rstrip('.')}."
@@ -50,7 +56,9 @@ def _keeps_exiting(container: Container) -> bool:
     return container.restarts > 1 and ended is not None and ended.ran_seconds < _STABLE_SECONDS
 
 
-def _container_failure(pod: Pod, container: Container, report: Report | None) -> Obstacle | None:
+def _container_failure(
+    pod: Pod, container: Container, report: Report | None, at_first_exit: bool
+) -> Obstacle | None:
     where = f"Container {container.name} of pod {pod.name}"
     if container.waiting_reason in _PULL_FAILURES:
         # The kubelet alternates between two messages, and each change would be a write.
@@ -68,19 +76,27 @@ def _container_failure(pod: Pod, container: Container, report: Report | None) ->
         recovered = report is not None
     else:
         recovered = ended is not None and ended.code == 0 and not container.waiting_reason
-    if ended is None or recovered or not _keeps_exiting(container):
+    is_repeated = _keeps_exiting(container)
+    if (
+        ended is None
+        or recovered
+        or not (is_repeated or (at_first_exit and container.name == names.ENGINE_CONTAINER))
+    ):
         return None
     if ended.reason == "OOMKilled":
-        message = f"{where} keeps running out of memory. Raise its memory limit in spec.podTemplate."
+        what = "keeps running out of memory" if is_repeated else "ran out of memory"
+        message = f"{where} {what}. Raise its memory limit in spec.podTemplate."
         return Obstacle("OutOfMemory", message, stalled=True)
     if cause := _CAUSE.match(ended.log):
         return Obstacle(cause[1], f"Pod {pod.name}: {cause[2]}", stalled=True)
     # Its log is not copied here: it may hold a key, and more people can read a status than a log.
     logs = f"kubectl logs {pod.name} -c {container.name} --previous"
-    return Obstacle("Crashing", f"{where} keeps exiting, with code {ended.code}. See `{logs}`.", stalled=True)
+    what = "keeps exiting, with code" if is_repeated else "exited with code"
+    return Obstacle("Crashing", f"{where} {what} {ended.code}. See `{logs}`.", stalled=True)
 
 
-def diagnose(pod: Pod, report: Report | None) -> Obstacle:
+def diagnose(pod: Pod, report: Report | None, *, at_first_exit: bool = False) -> Obstacle:
+    """A container's exit is a failure once it is repeated. With `at_first_exit`, vLLM's is one at once."""
     if pod.gated:
         remedy = "See the queue that is to admit it, such as Kueue's."
         message = f"Pod {pod.name} is held by a scheduling gate. {remedy}"
@@ -93,9 +109,10 @@ def diagnose(pod: Pod, report: Report | None) -> Obstacle:
         return Obstacle("VolumeMissing", f"Pod {pod.name}: {_with_remedy(pod.mount_failure)}", stalled=True)
     # This comes before a crash, since a warm-up that killed the engine knows why.
     if report is not None and report.phase is Phase.FAILED and not report.ready:
-        return Obstacle("WarmupFailed", f"Pod {pod.name}: {report.message}", stalled=True)
+        reason = TOO_SLOW if report.speed and report.speed.too_slow else "WarmupFailed"
+        return Obstacle(reason, f"Pod {pod.name}: {report.message}", stalled=True)
     for container in pod.containers:
-        if failure := _container_failure(pod, container, report):
+        if failure := _container_failure(pod, container, report, at_first_exit):
             return failure
     if not pod.container(names.ENGINE_CONTAINER).running:
         hint = pod.mount_failure or f"If this lasts, see `kubectl describe pod {pod.name}`."

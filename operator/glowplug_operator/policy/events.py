@@ -2,11 +2,24 @@
 
 from collections.abc import Iterator
 
+from glowplug_agent.api import speed
 from glowplug_agent.api.status import Phase
-from glowplug_operator.api.conditions import DRIFTING, OUTDATED, READY, REPAIRING, STALLED, Event, bounded
+from glowplug_operator.api import names
+from glowplug_operator.api.conditions import (
+    DRIFTING,
+    OUTDATED,
+    READY,
+    REPAIRING,
+    ROLLED_BACK,
+    ROLLING_BACK,
+    STALLED,
+    Event,
+    bounded,
+)
 from glowplug_operator.api.types import Condition, Repair, Status
 from glowplug_operator.policy import repair
 from glowplug_operator.policy.evictions import EVICTED, REJECTED
+from glowplug_operator.policy.repair import requests
 from glowplug_operator.policy.repair.choice import EXHAUSTED
 from glowplug_operator.policy.status import begins_to_replace
 
@@ -32,6 +45,9 @@ def _has_new_reason(old: Status, new: Status, kind: str) -> bool:
 def _of_readiness(old: Status, new: Status) -> Iterator[Event]:
     ready, is_stalled = _condition(new, READY), _condition(new, STALLED).status == "True"
     if (before := old.condition(READY)) is None and ready.reason in _FIRST_REASONS:
+        return
+    # A rollback gets one event, once the Deployment has the earlier template.
+    if ready.reason == ROLLING_BACK or (ready.reason == ROLLED_BACK and not _has_new_reason(old, new, READY)):
         return
     # A second failure for the same reason gets an event if the spec was edited in between.
     was = old.condition(STALLED)
@@ -71,6 +87,38 @@ def _of_repairs(old: Status, new: Status) -> Iterator[Event]:
         yield Event(shown.reason, shown.message, warning=shown.reason in (*EXHAUSTED, "InvalidRequest"))
 
 
+def _of_requests(old: Status, new: Status) -> Iterator[Event]:
+    """A request has events of its own, since the Repairing condition may be about another repair."""
+    if asked := new.repair_request:
+        before = old.repair_request if old.repair_request and old.repair_request.text == asked.text else None
+        if (refusal := requests.refusal(asked)) and not (before and before.problem):
+            yield Event(refusal.reason, refusal.message, warning=True)
+        elif asked.waiting and not (before and before.waiting == asked.waiting):
+            yield Event("RepairWaiting", asked.waiting, warning=False)
+    if (answer := new.rollback_request) and answer.problem and answer != old.rollback_request:
+        message = f"The annotation {names.ROLLBACK_ANNOTATION} is ignored. {answer.problem}"
+        yield Event("InvalidRequest", message, warning=True)
+
+
+def _of_releases(old: Status, new: Status) -> Iterator[Event]:
+    for each in new.releases:
+        if each.lost and old.rollback and old.rollback.to == each.template_hash and not new.rollback:
+            message = (
+                f"The pods cannot return to template {each.template_hash}: its ReplicaSet is gone, or the "
+                "operator may not list ReplicaSets. Apply the previous spec."
+            )
+            yield Event("RollbackFailed", message, warning=True)
+    if old.releases and new.releases[1:] and old.releases[-1].template_hash == new.releases[-2].template_hash:
+        before, latest = new.releases[-2:]
+        found = [
+            (own.device, speed.slowdowns(own, theirs)) for own in latest.speeds for theirs in before.speeds
+        ]
+        compared = [f"On {device}: {speed.describe(percents)}." for device, percents in found if percents]
+        summary = " ".join(compared) or "The two have no speed figures from the same GPU model and sizes."
+        message = f"Template {latest.template_hash} is warm, in place of {before.template_hash}. {summary}"
+        yield Event("Released", message, warning=False)
+
+
 def events(old: Status, new: Status) -> list[Event]:
     found = [
         Event(each.reason, each.message, warning=True) for each in new.warnings if each not in old.warnings
@@ -80,4 +128,6 @@ def events(old: Status, new: Status) -> list[Event]:
         found.append(Event("ReplacingFirst", message, warning=False))
     if (outdated := _condition(new, OUTDATED)).status == "True" and _has_new_reason(old, new, OUTDATED):
         found.append(Event(outdated.reason, outdated.message, warning=False))
-    return [*found, *_of_readiness(old, new), *_of_drift(old, new), *_of_repairs(old, new)]
+    found += [*_of_releases(old, new), *_of_readiness(old, new), *_of_drift(old, new), *_of_repairs(old, new)]
+    said = {event.message for event in found}
+    return [*found, *(event for event in _of_requests(old, new) if event.message not in said)]

@@ -75,6 +75,18 @@ class Pod:
     siblings: str = field(default="", repr=False)
     # False if an annotation of its own keeps it from giving and taking caches.
     shares: bool = True
+    # The namespace and the name of its VLLMDeployment. None for an injected pod.
+    resource: tuple[str, str] | None = None
+
+    @property
+    def release(self) -> str:
+        return release_of(self.template_hash)
+
+    def repair_advice(self, action: str, lead: str = "Run") -> str:
+        """Returns a sentence with the command for that repair, after a space. An injected pod has none."""
+        if self.resource is None:
+            return ""
+        return f" {lead} {names.command('repair', *self.resource, '--action', action, '--pod', self.name)}."
 
     def container(self, name: str) -> Container:
         return next((item for item in self.containers if item.name == name), Container(name))
@@ -108,6 +120,10 @@ class Rollout:
     has_old_pods: bool = False
     # How long a pod may take to start. Kubernetes applies it only to rollouts.
     deadline_seconds: int | None = None
+
+    @property
+    def release(self) -> str:
+        return release_of(self.template_hash)
 
 
 def _conditions(raw: Json) -> dict[str, Json]:
@@ -174,11 +190,17 @@ def template_hash(metadata: Json) -> str:
     return "@".join(part[:64] for part in parts if part)
 
 
+def release_of(template_hash: str) -> str:
+    """Leaves out `kubectl rollout restart`, which brings new pods and no new version."""
+    return template_hash.partition("@")[0]
+
+
 def _pod(raw: Json) -> Pod:
     metadata, status, conditions = raw["metadata"], raw.get("status", {}), _conditions(raw)
     annotations, created = metadata.get("annotations", {}), _time(metadata.get("creationTimestamp"))
     spec, scheduled = raw.get("spec", {}), conditions.get("PodScheduled", {})
     statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    resource = metadata.get("labels", {}).get(names.NAME_LABEL)
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -205,6 +227,7 @@ def _pod(raw: Json) -> Pod:
         takes_siblings=_has_file_for(names.SIBLINGS_ANNOTATION, spec),
         siblings=annotations.get(names.SIBLINGS_ANNOTATION, ""),
         shares=annotations.get(names.SHARE_ANNOTATION, "true") == "true",
+        resource=(metadata.get("namespace", ""), resource) if resource else None,
     )
 
 

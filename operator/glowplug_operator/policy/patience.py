@@ -63,14 +63,16 @@ def _until(why: Obstacle, reason: str, since: datetime, seconds: int, now: datet
     return Obstacle(reason, f"Waiting up to {seconds} s, until {timestamp(end)}. {why.message}")
 
 
-def briefly(why: Obstacle, since: datetime, now: datetime) -> Obstacle:
-    return _until(why, "Pending", since, BRIEF_SECONDS, now)
+def briefly(why: Obstacle, since: datetime, now: datetime, seconds: int = BRIEF_SECONDS) -> Obstacle:
+    return _until(why, "Pending", since, seconds, now)
 
 
-def with_pod(why: Obstacle, pod: Pod, policy: RolloutSpec, now: datetime) -> Obstacle:
+def with_pod(
+    why: Obstacle, pod: Pod, policy: RolloutSpec, now: datetime, seconds: int = BRIEF_SECONDS
+) -> Obstacle:
     """Returns what is wrong with a pod, as a wait if it may still pass."""
     if pod.unschedulable is None:
-        return briefly(why, _in_state_since(pod), now) if why.reason in _MAY_PASS else why
+        return briefly(why, _in_state_since(pod), now, seconds) if why.reason in _MAY_PASS else why
     if names_missing_object(pod.unschedulable):
-        return briefly(why, pod.created, now)
+        return briefly(why, pod.created, now, seconds)
     return _until(why, "WaitingForRoom", pod.created, SURGE_WAITS_FOR_A_NODE * policy.surge_wait_seconds, now)

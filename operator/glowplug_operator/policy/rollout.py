@@ -39,19 +39,30 @@ class Progress:
         times = [pod.created for pod in new if pod.unschedulable is not None]
         return min([*times, self.rollout.refused_since] if self.is_over_quota else times, default=None)
 
+    @property
+    def is_surging(self) -> bool:
+        """Whether an extra pod has a node. The rollout then goes on, whatever other extra pods wait for."""
+        return self.is_rolling_out and sum(pod.placed is not None for pod in self.pods) > self.rollout.desired
+
     def is_freeing_room(self, now: datetime) -> bool:
         return self.leaving > 0 or now - self.freed_at < HANDOVER
 
     def has_waited_in_vain(self, policy: RolloutSpec, now: datetime) -> bool:
         """Whether an extra pod has found no node or quota for `rollout.surgeWaitSeconds`."""
         since = self.starved_since
-        if since is None or self.is_freeing_room(now):
+        if since is None or self.is_surging or self.is_freeing_room(now):
             return False
         return (now - since).total_seconds() >= policy.surge_wait_seconds
 
 
 def track(
-    progress: Progress, policy: RolloutSpec, before: RolloutRecord | None, served: int, now: datetime
+    progress: Progress,
+    policy: RolloutSpec,
+    before: RolloutRecord | None,
+    served: int,
+    now: datetime,
+    *,
+    is_rollback: bool = False,
 ) -> RolloutRecord | None:
     """Returns the new `status.rollout`. `served` is how many pods were Ready at the last reconcile."""
     if not progress.is_rolling_out:
@@ -62,7 +73,7 @@ def track(
     # take down one more old pod.
     room = min(desired, max(placed, before.room) if before else max(placed + progress.leaving, served))
     # If a version failed after replacing first, the version that corrects it does not wait to surge.
-    has_failed = any(not pod.ready and pod.template_hash != wanted for pod in progress.pods)
+    has_failed = is_rollback or any(not pod.ready and pod.template_hash != wanted for pod in progress.pods)
     replacing = (
         before is not None and before.replacing_first and (before.template_hash == wanted or has_failed)
     )
@@ -86,6 +97,15 @@ def max_unavailable(spec: Spec, record: RolloutRecord | None, wanted: str, pods:
             return 0
     # Replicas that never had a node count as unavailable too, and would use up the allowance.
     return 1 + (max(0, spec.replicas - max(record.room, 1)) if record else 0)
+
+
+def lacking(replicas: int, release: str, pods: Sequence[Pod]) -> int:
+    """Returns the maxUnavailable that removes the unready pods of other releases, and no pod that serves.
+
+    With less, the Deployment leaves a failed pod on its GPU until a successor that needs that GPU is Ready.
+    """
+    has_failed = any(not pod.ready and pod.release != release for pod in pods)
+    return max(0, replicas - sum(pod.ready for pod in pods)) if has_failed else 0
 
 
 def explain_wait(

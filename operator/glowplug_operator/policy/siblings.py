@@ -1,4 +1,4 @@
-"""Decides what each pod is told about its siblings: its own key, and who offers it compile caches.
+"""Decides what each pod is told about its siblings: its key, who offers it compile caches, and its gate.
 
 A cache is code. So names, addresses and keys come from Kubernetes, and only digests and sizes from an agent.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pydantic import Field, ValidationError
 
 from glowplug_agent.api.siblings import MAX_DONORS, Donor, Siblings
+from glowplug_agent.api.speed import Gate
 from glowplug_agent.api.status import Offer, Phase
 from glowplug_agent.api.status import Status as Report
 from glowplug_operator.policy.facts import Pod
@@ -77,11 +78,16 @@ def _donors(pod: Pod, offers: Sequence[tuple[Pod, Donor]]) -> list[Donor]:
 
 
 def decide(
-    pods: Sequence[Pod], reports: Mapping[str, Report], key_for: Callable[[Pod], str], *, share: bool
+    pods: Sequence[Pod],
+    reports: Mapping[str, Report],
+    key_for: Callable[[Pod], str],
+    *,
+    share: bool,
+    gates: Mapping[str, Gate] | None = None,
 ) -> dict[str, str]:
     """Returns the new annotation of each pod that needs one, by UID. `pods` are live, and in one namespace.
 
-    `key_for` gives the key of a pod that has none yet.
+    `key_for` gives the key of a pod that has none yet, and `gates` are by pod UID.
     """
     waiting = {pod.uid for pod in pods if not is_settled(pod, reports.get(pod.uid))}
     offers = list(_offers(pods, reports)) if waiting else []
@@ -89,9 +95,10 @@ def decide(
     for pod in (each for each in pods if each.takes_siblings):
         told, shares = _told(pod), share and pod.shares
         donors = _donors(pod, offers) if shares and pod.uid in waiting else []
-        # `settled` alone is not worth a write.
-        if told is None or (told.share, told.donors) != (shares, donors):
+        # `settled` alone is not worth a write, and nor is the gate of a pod that has passed it.
+        gate = told.gate if told and pod.ready else (gates or {}).get(pod.uid)
+        if told is None or (told.share, told.donors, told.gate) != (shares, donors, gate):
             key = told.key if told else key_for(pod)
-            new = Told(share=shares, key=key, donors=donors, settled=pod.uid not in waiting)
+            new = Told(share=shares, key=key, donors=donors, gate=gate, settled=pod.uid not in waiting)
             changes[pod.uid] = new.model_dump_json(exclude_none=True)
     return changes

@@ -13,14 +13,15 @@ from glowplug_operator.api.conditions import (
     READY,
     RECONCILING,
     REPAIRING,
+    RETRYING,
     STALLED,
     Claim,
     bounded,
     condition,
 )
 from glowplug_operator.api.types import BudgetSpec, Notice, RolloutRecord, RolloutSpec, Status
-from glowplug_operator.policy import evictions, patience, repair, rollout, warmth
-from glowplug_operator.policy.diagnosis import Obstacle, diagnose
+from glowplug_operator.policy import evictions, patience, repair, rollback, rollout, warmth
+from glowplug_operator.policy.diagnosis import Obstacle, diagnose, refused
 from glowplug_operator.policy.facts import LONG_AGO, EndedPod, Pod, Rollout
 from glowplug_operator.policy.rollout import Progress
 
@@ -59,6 +60,7 @@ class Facts:
     # The UIDs of Ready pods whose agents an operator that has just started is still to hear from.
     unheard: Collection[str] = ()
     ended: Sequence[EndedPod] = ()
+    namespace: str = ""
 
     @property
     def progress(self) -> Progress | None:
@@ -97,11 +99,14 @@ def _obstacle(facts: Facts, record: RolloutRecord | None, now: datetime) -> Obst
     if not progress.is_rolling_out and len(current) - len(waiting) >= desired:
         return None
 
-    if refusal is not None:
-        refused = Obstacle("PodRefused", f"A pod cannot be created: {refusal}", stalled=True)
+    # `rollout.maxSurge` may ask for more extra pods than there is room for.
+    if progress.is_surging:
+        waiting = [pod for pod in waiting if pod.unschedulable is None]
+    if refusal is not None and not (progress.is_surging and progress.is_over_quota):
+        why = refused(refusal)
         if progress.is_over_quota:
-            refused = rollout.explain_wait(progress, facts.rollout_policy, record, refused, now)
-        return patience.briefly(refused, progress.rollout.refused_since, now)
+            why = rollout.explain_wait(progress, facts.rollout_policy, record, why, now)
+        return patience.briefly(why, progress.rollout.refused_since, now)
 
     found = [_of_pod(pod, facts, progress, record, now) for pod in waiting]
     ended = [pod for pod in facts.ended if pod.template_hash == progress.rollout.template_hash]
@@ -142,6 +147,8 @@ def _warnings(facts: Facts) -> list[Notice]:
 
 def _is_unchanged(facts: Facts, old: Status) -> bool:
     """Whether the stored status describes this spec and as many pods, as far as Kubernetes can tell."""
+    if old.rollback or getattr(old.condition(READY), "reason", "") == RETRYING:
+        return False
     counts = facts.generation, len(facts.pods), sum(pod.ready for pod in facts.pods)
     return counts == (old.observed_generation, old.replicas, old.ready_replicas)
 
@@ -150,17 +157,34 @@ def begins_to_replace(old: RolloutRecord | None, new: RolloutRecord | None) -> b
     return new is not None and new.replacing_first and not (old and old.replacing_first)
 
 
-def decide(facts: Facts, drifting: Claim, repairs: repair.Decision, old: Status, now: datetime) -> Status:
-    """Returns the new status, given the decisions on drift and repairs."""
+def decide(
+    facts: Facts,
+    drifting: Claim,
+    repairs: repair.Decision,
+    old: Status,
+    now: datetime,
+    release: rollback.Decision | None = None,
+) -> Status:
+    """Returns the new status, given the decisions on drift, on repairs and on rolling back."""
+    release = release or rollback.unchanged(old)
     record, overdue = old.rollout, old.overdue_replicas
     if (progress := facts.progress) and not facts.frozen:
         overdue = rollout.overdue_pods(progress, facts.budget_policy, now)
         if not facts.obstacle:
-            record = rollout.track(progress, facts.rollout_policy, record, old.ready_replicas, now)
+            record = rollout.track(
+                progress,
+                facts.rollout_policy,
+                record,
+                old.ready_replicas,
+                now,
+                is_rollback=bool(release.rollback),
+            )
     if begins_to_replace(old.rollout, record):
         facts = replace(facts, freed_at=now)
 
     obstacle, warnings = _obstacle(facts, record, now), _warnings(facts)
+    if facts.rollout and not facts.obstacle:
+        obstacle = rollback.explain(release, facts.rollout.release, obstacle, facts.namespace, facts.name)
     serving = sum(pod.ready for pod in facts.pods)
     count = f"{serving} of {len(facts.pods)} pods are serving." if facts.pods else "spec.replicas is 0."
     is_stalled = obstacle is not None and obstacle.stalled
@@ -190,7 +214,7 @@ def decide(facts: Facts, drifting: Claim, repairs: repair.Decision, old: Status,
         observed_generation=facts.generation,
         replicas=len(facts.pods),
         ready_replicas=serving,
-        updated_replicas=len(_current(facts)),
+        updated_replicas=0 if release.rollback or release.is_retry else len(_current(facts)),
         overdue_replicas=overdue,
         selector=names.selector_text(facts.name),
         conditions=[
@@ -201,4 +225,7 @@ def decide(facts: Facts, drifting: Claim, repairs: repair.Decision, old: Status,
         rollout=record,
         repairs=repairs.repairs,
         repair_request=repairs.request,
+        releases=release.releases,
+        rollback=release.rollback,
+        rollback_request=release.request,
     )

@@ -32,6 +32,9 @@ parser.add_argument("--config")
 parser.add_argument("--fault", action="append", default=[], help="comes to every boot once it is warm")
 parser.add_argument("--start-seconds", type=float, default=0)
 parser.add_argument("--crash", help="the error with which the start fails")
+parser.add_argument("--die-when-asked", action="store_true", help="so that it crashes in its warm-up")
+parser.add_argument("--answer", default="!")
+parser.add_argument("--request-seconds", type=float, default=0, help="what an answer that is no stream takes")
 parser.add_argument("--hold-mib", type=int, default=0)
 parser.add_argument("--header", action="append", default=[], help="must equal the variable of its name")
 parser.add_argument("--import-seconds", type=float, default=0, help="in which it handles no SIGTERM")
@@ -128,8 +131,11 @@ class Handler(BaseHTTPRequestHandler):
         # Only the warm-up's requests have a salt, and they need not wait for their tokens.
         if body.get("stream") and "cache_salt" not in body:
             return self.stream(body.get("max_tokens", 16))
-        worker.step(rows_of(body))
-        return self.answer(200, {"choices": [{"text": "!"}], "usage": {"completion_tokens": rows_of(body)}})
+        if args.die_when_asked:
+            os._exit(1)
+        worker.step(rows := rows_of(body))
+        time.sleep(args.request_seconds)
+        return self.answer(200, {"choices": [{"text": args.answer}], "usage": {"completion_tokens": rows}})
 
 
 ThreadingHTTPServer.request_queue_size = 128

@@ -9,6 +9,8 @@ import itertools
 import json
 import pickle
 
+from glowplug_agent.api import speed
+from glowplug_agent.api.siblings import Siblings
 from glowplug_agent.api.status import Growth, Phase, Receipt, Trend
 from glowplug_operator.api import names, types
 from glowplug_operator.api.conditions import timestamp
@@ -18,6 +20,8 @@ from tests.unit.operator.fleet import at, offering, report, risen, worker
 from tests.unit.operator.specs import document
 
 TICK, START_SECONDS, DRAIN_SECONDS = 5, 20, 10
+REVISION = names.REVISION_ANNOTATION
+BAD_FLAGS = ("--broken", "--crash", "--no-image", "--slow")
 
 
 class Killed(BaseException):
@@ -41,7 +45,7 @@ class Replica:
     """A pod and its agent.
 
     Faults: flush, leak, pin (Rewarm fails), deaf, silent, blind (no worker reports), broken (never warm).
-    With `offers` it offers its caches once it is Ready.
+    With `offers` it offers its caches once it is Ready. The flags in `BAD_FLAGS` make a bad version.
     """
 
     def __init__(self, world, name, template):
@@ -53,19 +57,45 @@ class Replica:
         # A phase that the agent reports whatever the kubelet says, and a container's reason to wait.
         self.says = self.waits = None
         self.stage, self.learned = "imports", 0
+        self.args, self.device = template["spec"]["containers"][0]["args"], world.device
+        self.exits, self.has_served = 0, False
+
+    @property
+    def speed(self):
+        """Its figures, judged by the gate that it has been told of."""
+        timing = speed.Timing(name="decode", size=32, seconds=2 if "--slow" in self.args else 1)
+        own = speed.SpeedReport(device=self.device, timings=[timing])
+        if gate := Siblings.model_validate_json(self.annotations.get(names.SIBLINGS_ANNOTATION, "{}")).gate:
+            for theirs in gate.speeds:
+                own.slowdowns |= speed.slowdowns(own, theirs)
+            if gate.max_slowdown_percent is not None and not (self.has_served or own.device in gate.passed):
+                own.too_slow = own.slowdowns.get("decode", 0) > gate.max_slowdown_percent
+        return own
 
     def set_ready(self, ready):
         self.ready, self.changed, self.version = ready, self.world.now, self.world.next_version()
+        self.has_served |= ready
 
     def live(self):
         now, order = self.world.now, json.loads(self.annotations.get(names.ORDER_ANNOTATION, "null"))
-        if self.due is not None and now >= self.due:
+        if self.placed is not None and "--no-image" in self.args:
+            self.waits = "ErrImagePull"
+        elif self.due is not None and now >= self.due and "--crash" in self.args:
+            self.exits, self.due, self.version = (
+                self.exits + 1,
+                now + START_SECONDS,
+                self.world.next_version(),
+            )
+        elif "too slow" in self.faults and not self.speed.too_slow:
+            self.faults, self.due = set(), now + TICK
+        elif self.due is not None and now >= self.due:
             self.due, failed = None, False
             if self.ready:
                 failed = "pin" in self.faults
                 self.faults -= set() if failed else {"flush"}
             else:
                 self.boot, self.faults = self.boot + 1, set(self.world.faults_of(self.template))
+                self.faults |= {"broken", "too slow"} if self.speed.too_slow else set()
                 failed = "broken" in self.faults
                 self.set_ready(not failed)
             if self.receipt and self.receipt.state == "Running":
@@ -88,6 +118,8 @@ class Replica:
         phase = Phase.WARM if self.ready else Phase.FAILED if "broken" in self.faults else Phase.STARTING
         phase = self.says or phase
         fields = {"boot": str(self.boot), "order": copy.copy(self.receipt), "workers": workers}
+        if self.ready or "too slow" in self.faults:
+            fields["speed"] = self.speed
         if phase is Phase.STARTING:
             fields |= {"stage": self.stage, "message": f"vLLM is in the stage {self.stage}."}
         if phase is Phase.WARM and "offers" in self.faults:
@@ -100,7 +132,8 @@ class Replica:
 
         metadata = {"name": self.name, "uid": self.name, "resourceVersion": self.version}
         owners = [{"kind": "ReplicaSet", "name": "m-abc", "controller": True}]
-        metadata |= {"labels": {"pod-template-hash": "abc"}, "ownerReferences": owners}
+        metadata |= {"namespace": "ns", "ownerReferences": owners}
+        metadata |= {"labels": {"pod-template-hash": "abc", names.NAME_LABEL: "m"}}
         metadata |= {"annotations": dict(self.annotations), "creationTimestamp": timestamp(at(self.created))}
         if self.gone_at is not None:
             metadata["deletionTimestamp"] = timestamp(at(self.gone_at + 30))
@@ -111,7 +144,9 @@ class Replica:
                 condition("Ready", self.ready, self.changed),
             ]
             state = {"waiting": {"reason": self.waits}} if self.waits else {"running": {}}
-            status = {"conditions": conditions, "containerStatuses": [{"name": "vllm", "state": state}]}
+            engine = {"name": "vllm", "state": state, "restartCount": self.exits}
+            engine |= {"lastState": {"terminated": {"exitCode": 2}}} if self.exits else {}
+            status = {"conditions": conditions, "containerStatuses": [engine]}
             status |= {} if self.world.mount_failure else {"podIP": "10.0.0.1"}
         return {"metadata": metadata, "spec": self.template["spec"], "status": status}
 
@@ -126,9 +161,12 @@ class World:
         self.refusal, self.born_with, self.pruned, self.no_node = None, set(), (), "Unschedulable"
         # The documents of the pods that the kubelet has ended, and its Evicted events by pod.
         self.is_overdue, self.ended, self.eviction_events = False, [], {}
-        # What the operator wrote, its events, and what happened to the pods.
+        # What the operator wrote, its events, what happened to the pods, and each reason's last message.
         self.writes, self.events, self.done, self.created = [], [], [], 0
+        self.said = {}
         self.fewest_ready, self.kill_in, self.other_budgets = 99, None, []
+        # The GPU model of the next pod, and the ReplicaSets, by their templates.
+        self.device, self.replica_sets = "H100", {}
         self.restart_operator()
 
     # --- What tests do and see
@@ -142,6 +180,15 @@ class World:
 
     def annotate(self, key, value):
         self._change(names.KIND, {"metadata": {"annotations": {key: value}}})
+
+    def undo(self):
+        """`kubectl rollout undo` puts back the previous ReplicaSet's template and annotations."""
+        by_age = sorted(
+            self.replica_sets.items(), key=lambda it: int(it[1]["metadata"]["annotations"][REVISION])
+        )
+        (template, previous), deployment = by_age[-2], self.objects["Deployment"]
+        deployment["spec"]["template"] = json.loads(template)
+        deployment["metadata"]["annotations"] = dict(previous["metadata"]["annotations"])
 
     async def reconcile(self):
         """As the controller does, it gathers only after a change, or while it is blocked."""
@@ -227,9 +274,22 @@ class World:
         ended["status"] |= {"phase": "Succeeded"} if exits_with_0 else failed
         self.eviction_events[f"involvedObject.uid={replica.name},reason=Evicted"] = [{"message": message}]
 
+    def _record(self, deployment):
+        """A Deployment copies its annotations to the ReplicaSet of its template."""
+        template = deployment["spec"]["template"]
+        annotations = deployment["metadata"].get("annotations", {})
+        revision = {REVISION: str(deployment["metadata"]["generation"])}
+        self.replica_sets[json.dumps(template, sort_keys=True)] = {
+            "metadata": {"annotations": annotations | revision, "ownerReferences": [{"uid": "child"}]},
+            "spec": {
+                "template": merged(clone(template), {"metadata": {"labels": {"pod-template-hash": "abc"}}})
+            },
+        }
+
     def _roll(self, deployment):
         template, wanted = deployment["spec"]["template"], deployment["spec"]["replicas"]
         limits = deployment["spec"]["strategy"]["rollingUpdate"]
+        self._record(deployment)
         new = [replica for replica in self.alive if replica.template == template]
         old = [replica for replica in self.alive if replica.template != template]
         missing = min(wanted - len(new), wanted + limits["maxSurge"] - len(self.alive))
@@ -266,8 +326,8 @@ class World:
     # --- The API server and the agents, as the operator sees them
 
     def _change(self, kind, patch):
-        self.objects[kind] = merged(self.objects[kind], patch)
-        self.objects[kind]["metadata"]["resourceVersion"] = self.next_version()
+        if (changed := merged(self.objects[kind], patch)) != self.objects[kind]:
+            self.objects[kind] = merged(changed, {"metadata": {"resourceVersion": self.next_version()}})
         return clone(self.objects[kind])
 
     def _may_be_killed(self):
@@ -297,6 +357,8 @@ class World:
         if kind == "PodDisruptionBudget":
             return self.other_budgets
         self.writes.append(f"list {kind}")
+        if kind == "ReplicaSet":
+            return clone(list(self.replica_sets.values()))
         if selectors.get("fieldSelector", "").endswith("Evicted"):
             return self.eviction_events.get(selectors["fieldSelector"], [])
         return [
@@ -334,6 +396,7 @@ class World:
 
     async def post_event(self, _, event, __):
         self._write(event.reason, lambda: self.events.append(event.reason))
+        self.said[event.reason] = event.message
 
     async def patch(self, kind, _, name, patch):
         def change():

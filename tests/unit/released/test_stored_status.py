@@ -26,9 +26,10 @@ async def world():
     return world
 
 
-async def test_upgraded_operator_keeps_a_stored_verdict_and_writes_nothing(world):
+async def test_upgraded_operator_keeps_a_stored_verdict_and_announces_nothing(world):
     world.objects[names.KIND]["status"] = yaml.safe_load(STORED)
-    assert await world.run(60) == []
+    # The one write adds the record of the release.
+    assert await world.run(60) == ["status"]
     assert world.status.condition("Drifting").subject == Subject(pod="m-2", engine=0, rank=0)
 
 

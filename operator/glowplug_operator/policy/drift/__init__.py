@@ -8,7 +8,7 @@ from datetime import datetime
 from glowplug_agent.api.status import STALE_SECONDS, Sample, Worker
 from glowplug_agent.api.status import Status as Report
 from glowplug_operator.api.conditions import Claim
-from glowplug_operator.api.types import Condition, DriftSpec, Subject
+from glowplug_operator.api.types import Action, Condition, DriftSpec, Subject
 from glowplug_operator.policy.drift import verdicts
 from glowplug_operator.policy.drift.verdicts import CACHE_VERDICTS
 from glowplug_operator.policy.drift.verdicts import Finding as Finding
@@ -142,7 +142,7 @@ def assess(
     Pass those back as `earlier` next time. `shown` is the condition that the status holds now.
     """
     pending: dict[str, PendingVerdict] = {}
-    confirmed: list[PendingVerdict] = []
+    confirmed: list[tuple[PendingVerdict, Pod]] = []
     unknown: list[Claim] = []
     peaks: list[Claim] = []
     judged = 0
@@ -164,16 +164,16 @@ def assess(
             found = [replace(old, lesser=()), *old.lesser] if old.boot == report.boot else []
         if found := sorted(_update(pod, report, found, policy, now), key=_worst_first):
             pending[pod.uid] = replace(found[0], lesser=tuple(found[1:]))
-            confirmed += found[:1] if found[0].confirmed else []
+            confirmed += [(found[0], pod)] if found[0].confirmed else []
         else:
             peaks += _new_peaks(pod, report, policy)
 
     if confirmed:
-        worst = min(confirmed, key=_worst_first)
+        worst, pod = min(confirmed, key=lambda each: _worst_first(each[0]))
         others = f" {len(confirmed)} pods are drifting." if len(confirmed) > 1 else ""
-        return Claim(
-            "True", worst.finding.verdict.value, worst.finding.message + others, worst.subject
-        ), pending
+        action = Action.REWARM if worst.finding.verdict in CACHE_VERDICTS else Action.RESTART
+        message = worst.finding.message + others + pod.repair_advice(action, "To repair it now, run")
+        return Claim("True", worst.finding.verdict.value, message, worst.subject), pending
     if unknown:
         return unknown[0], pending
     if not judged:

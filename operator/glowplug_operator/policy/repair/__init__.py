@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from glowplug_operator.api.conditions import Claim
+from glowplug_operator.api.conditions import Claim, bounded
 from glowplug_operator.api.types import REQUESTED, Action, Repair, RepairRequest, Status, Step
 from glowplug_operator.policy.repair import choice, requests, steps
 from glowplug_operator.policy.repair.fleet import Fleet, Hold, Start
@@ -88,9 +88,12 @@ def _without_lapsed(fleet: Fleet, repairs: Sequence[Repair], now: datetime) -> F
 
 
 def _next(
-    fleet: Fleet, repairs: Sequence[Repair], request: RepairRequest | None, now: datetime
+    fleet: Fleet,
+    repairs: Sequence[Repair],
+    request: RepairRequest | None,
+    asked: Start | Hold | None,
+    now: datetime,
 ) -> Start | Hold | None:
-    asked = requests.choose(request, fleet)
     if isinstance(asked, Start):
         return asked
     own = choice.choose(fleet, repairs, now)
@@ -102,7 +105,7 @@ def _next(
 def decide(fleet: Fleet, old: Status, annotation: str | None, repair_id: str, now: datetime) -> Decision:
     """Advances the running repair, or starts one with the id `repair_id`. Raises `DryRunNeededError`."""
     now = now.replace(microsecond=0)
-    repairs, marks, claim = list(old.repairs), False, IDLE
+    repairs, marks, claim, waiting = list(old.repairs), False, IDLE, ""
     request = requests.track(annotation, old.repair_request, fleet)
 
     if running := old.running_repair:
@@ -118,7 +121,9 @@ def decide(fleet: Fleet, old: Status, annotation: str | None, repair_id: str, no
     if not repairs or repairs[-1].state != "Running":
         fleet = _without_lapsed(fleet, repairs, now)
         request = requests.expire(request, fleet, repairs, now)
-        found = _next(fleet, repairs, request, now)
+        asked = requests.choose(request, fleet)
+        waiting = asked.message if isinstance(asked, Hold) else ""
+        found = _next(fleet, repairs, request, asked, now)
         if isinstance(found, Start):
             repairs.append(_intent(found, fleet.reports[found.pod.uid].boot or "", repair_id, now))
             marks = True
@@ -129,6 +134,9 @@ def decide(fleet: Fleet, old: Status, annotation: str | None, repair_id: str, no
             claim = Claim("False", found.reason, found.message)
     if repairs and (last := repairs[-1]).state == "Running":
         claim = Claim("True", last.action.value, f"{describe(last)}. {_DOING[last.step]}")
+        if request and request.pods and request.repair != last.id:
+            waiting = waiting or f"The repair that you asked for waits until the {describe(last)} has ended."
+    request = request and request.model_copy(update={"waiting": bounded(waiting)})
 
     kept = [each for each in repairs[:-KEPT_REPAIRS] if choice.counts(each, now)] + repairs[-KEPT_REPAIRS:]
     return Decision(kept, request, claim, _annotations(kept, fleet, marks=marks))

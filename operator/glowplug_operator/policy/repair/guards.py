@@ -33,7 +33,7 @@ def overtaken(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
         other.ready and other.uid != pod.uid and getattr(fleet.reports.get(other.uid), "ready", True)
         for other in fleet.pods
     )
-    return _too_few(others, fleet) if action is Action.RESTART else None
+    return _too_few(pod, others, fleet) if action is Action.RESTART else None
 
 
 def budget_objection(pod: Pod, fleet: Fleet) -> Hold | None:
@@ -49,11 +49,13 @@ def budget_objection(pod: Pod, fleet: Fleet) -> Hold | None:
     return None
 
 
-def _too_few(others: int, fleet: Fleet) -> Hold | None:
+def _too_few(pod: Pod, others: int, fleet: Fleet) -> Hold | None:
     allowed = fleet.spec.disruption_budget.max_unavailable
     if not others:
+        advice = pod.repair_advice(Action.REPLACE, "For that, run")
         return Hold(
-            "LastReadyPod", "It is the last Ready pod. Add a replica, or use Replace and a spare GPU."
+            "LastReadyPod",
+            f"It is the last Ready pod. Add a replica, or use Replace and a spare GPU.{advice}",
         )
     if fleet.spec.replicas - others > allowed:
         return Hold(
@@ -81,7 +83,7 @@ def objection(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
     if any(order.state == "Running" and order.id not in fleet.lapsed_orders for order in orders):
         return Hold("AgentBusy", "An agent is still carrying out an earlier order.")
     if action is Action.RESTART and (
-        hold := _too_few(len(fleet.serving) - 1, fleet) or budget_objection(pod, fleet)
+        hold := _too_few(pod, len(fleet.serving) - 1, fleet) or budget_objection(pod, fleet)
     ):
         return hold
     # A ReplicaSet that shrinks takes an unready pod before the one that is marked.

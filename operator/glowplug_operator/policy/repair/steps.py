@@ -139,9 +139,11 @@ class _StateMachine:
             if not helps(self.repair.action, verdict):
                 message = (
                     f"A {self.repair.action} cannot help with {verdict}, since it frees only memory that is "
-                    f"not in use. Ask for Restart/{pod.name}, or allow Restart in spec.drift.action."
+                    "not in use. Allow Restart in spec.drift.action, or ask for one."
                 )
-                return replace(self.end("Failed", message), was_futile=True)
+                return replace(
+                    self.end("Failed", message + pod.repair_advice(Action.RESTART)), was_futile=True
+                )
         return None
 
     def ordering(self, pod: Pod) -> Move:

@@ -34,7 +34,7 @@ async def test_only_the_child_that_was_edited_is_applied_again(world, selector, 
     world.objects["Service"]["spec"]["selector"] = selector
     if restarts:
         world.restart_operator()
-    assert await world.run(10) == ["Service"]
+    assert await world.run(10) == ["Service", "EditUndone"]
 
 
 async def test_one_lost_scrape_changes_nothing_and_a_long_silence_does(world):
@@ -75,7 +75,7 @@ async def test_port_that_was_moved_is_put_back_and_another_port_stays(world):
         "ports"
     ]
     assert (ours["port"], other) == (8000, extra)
-    assert await world.run(10) == ["patch Service", "Service"]
+    assert await world.run(10) == ["patch Service", "Service", "EditUndone"]
 
 
 @pytest.mark.parametrize(("part", "undone"), [("f:spec", True), ("f:metadata", False)])

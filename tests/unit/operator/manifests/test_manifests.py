@@ -131,6 +131,7 @@ def test_agent_can_read_its_config():
     ]
     config = AgentConfig.model_validate_json(text).model_dump(mode="json", include={"warmup"})
     assert (config["warmup"].pop("headers"), config["warmup"]["requests"][0].pop("file")) == (None, None)
+    assert (config["warmup"]["requests"][0].pop("expect"), "expect" in text) == (None, False)
     assert "file" not in text.replace("requestsFile", "")
     assert config == {"warmup": own | {"requestsFile": "/etc/glowplug/requests/requests.jsonl"}}
 

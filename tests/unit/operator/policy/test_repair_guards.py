@@ -1,4 +1,4 @@
-"""Random fleets, faults, edits and restarts. The guards are checked from outside, at each write."""
+"""Random fleets, faults, releases and restarts. The guards are checked from outside, at each write."""
 
 import itertools
 import json
@@ -9,13 +9,19 @@ from datetime import timedelta
 import pytest
 
 from glowplug_operator.api import names, types
-from tests.unit.operator.world import TICK, World
+from tests.unit.operator.world import BAD_FLAGS, TICK, World
 
 SEEDS, TICKS = 60, 200
+RELEASES = ["bad release", "revert", "rollback"]
 ACTIONS = ["Report", "Rewarm", "Restart", "Replace"]
 
 
 class Watched(World):
+    def __init__(self, *args, **spec):
+        super().__init__(*args, **spec)
+        # Each release and each request may bring one rollback.
+        self.attempts, self.causes = 0, []
+
     @property
     def spec(self):
         return types.parse(self.objects[names.KIND]).spec
@@ -47,7 +53,31 @@ class Watched(World):
             renewed = [each for each in own if each.action != "Rewarm" and each.state == "Succeeded"]
             assert repair.pod not in [each.replacement or each.pod for each in renewed], "a fresh pod"
 
+    def check_rollback(self, rollback):
+        template = self.objects["Deployment"]["spec"]["template"]
+        assert not self.spec.paused
+        assert (
+            rollback.failed == template["metadata"]["annotations"][names.TEMPLATE_ANNOTATION] != rollback.to
+        )
+        if rollback.cause != "Requested":
+            assert self.spec.rollout.on_failure == "Rollback"
+            assert set(BAD_FLAGS) & set(self.spec.args), "a sound version"
+        self.causes.append(rollback.cause)
+        assert len(self.causes) <= self.attempts, "a loop"
+
     async def write_status(self, owner, status, version):
+        rollback, before = types.Status.model_validate(status).rollback, self.status.rollback
+        try:
+            return await self._write_status(owner, status, version)
+        finally:
+            if rollback and rollback != before and self.status.rollback == rollback:
+                self.check_rollback(rollback)
+
+    def tick(self):
+        super().tick()
+        assert not any({"--broken", "--crash", "--no-image"} & set(each.args) for each in self.serving)
+
+    async def _write_status(self, owner, status, version):
         known = {repair.id for repair in self.status.repairs}
         repairs = types.Status.model_validate(status).repairs
         if repairs and repairs[-1].id not in known:
@@ -91,10 +121,30 @@ class Watched(World):
 def disturb(world, rng):
     replica = rng.choice(world.serving) if world.serving else None
     kind = rng.choices(
-        ["fault", "mend", "crash", "evict", "scale", "roll", "pause", "budget", "gpus", "ask", "kill"],
-        [10, 2, 2, 1, 2, 1, 1, 1, 1, 2, 6],
+        [
+            "fault",
+            "mend",
+            "crash",
+            "evict",
+            "scale",
+            "roll",
+            "pause",
+            "budget",
+            "gpus",
+            "ask",
+            "kill",
+            *RELEASES,
+        ],
+        [10, 2, 2, 1, 2, 1, 1, 1, 1, 2, 6, 1, 0.3, 0.5],
     )[0]
+    world.attempts += kind in ("roll", *RELEASES)
     match kind:
+        case "bad release":
+            world.edit(args=[f"--seed={world.now}", rng.choice(BAD_FLAGS)])
+        case "revert" if replica:
+            world.edit(args=[arg for arg in replica.args if arg.startswith(("--seed", "--slow"))])
+        case "rollback":
+            world.annotate(names.ROLLBACK_ANNOTATION, f"{rng.choice(['Rollback', 'Retry'])}@{world.now}")
         case "fault" if replica:
             replica.faults.add(rng.choice(["flush", "flush", "leak", "leak", "pin", "deaf", "silent"]))
         case "mend" if replica:
@@ -120,13 +170,30 @@ def disturb(world, rng):
             world.kill_in = rng.randrange(8)
 
 
+def has_ended(world):
+    status = world.status
+    if status.observed_generation != world.objects[names.KIND]["metadata"]["generation"]:
+        return False
+    if world.reason() == "RolledBack":
+        return {each.annotations[names.TEMPLATE_ANNOTATION] for each in world.replicas} <= {
+            status.rollback.to
+        } and len(world.serving) == len(world.replicas) == world.spec.replicas
+    is_halted = world.spec.rollout.on_failure == "Halt" and status.condition("Stalled").status == "True"
+    return is_halted or world.reason() in ("Warm", "ScaledToZero")
+
+
 async def run(seed):
     rng = random.Random(seed)
     replicas = rng.randint(1, 5)
     world = Watched(
         rng.choice([replicas, 99]),
         replicas=replicas,
-        rollout={"surgeWaitSeconds": 20},
+        rollout={
+            "surgeWaitSeconds": 20,
+            "onFailure": rng.choice(["Rollback", "Rollback", "Rollback", "Halt"]),
+            "maxSlowdownPercent": 30,
+            "maxSurge": rng.choice([1, 1, 2]),
+        },
         disruptionBudget={"enabled": rng.random() < 0.4, "maxUnavailable": rng.choice([1, 1, 2, 5])},
         drift={
             "action": rng.choice([*ACTIONS, "Restart", "Replace", "Replace"]),
@@ -151,12 +218,17 @@ async def run(seed):
     for replica in world.alive:
         replica.faults.discard("silent")
     await world.until(lambda: not world.status.running_repair)
+    # Whatever the last release was, it ends warm, rolled back with all its pods, or halted.
+    await world.until(lambda: has_ended(world), 1800)
+    if world.reason() != "Warm":
+        world.edit(args=["--seed=last"])
     await world.settle()
     await world.run(20)
+    assert world.status.rollback is None
     assert (len(world.replicas), world.marks) == (world.spec.replicas, [])
     repairs = world.status.repairs
     assert all(one.changed_at <= two.started_at for one, two in itertools.pairwise(repairs))
-    return seen
+    return seen | set(world.causes)
 
 
 @pytest.mark.timeout(600)
@@ -173,4 +245,5 @@ async def test_no_guard_is_ever_broken():
     endings = [
         f"{action} {state}" for action in ACTIONS[1:] for state in ("Succeeded", "Failed", "Cancelled")
     ]
-    assert {*guards.split(), "WarmupMissesTraffic", *endings} - set(seen) == set()
+    causes = "WarmupFailed Crashing ImagePullFailed TooSlow Requested"
+    assert {*guards.split(), "WarmupMissesTraffic", *endings, *causes.split()} - set(seen) == set()

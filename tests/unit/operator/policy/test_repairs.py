@@ -263,3 +263,39 @@ async def test_replace_outlasts_a_passing_failure_to_pull_the_image(seconds, res
     new.set_ready(False)
     await world.run(200)
     assert world.results == [result]
+
+
+@pytest.mark.parametrize(
+    ("text", "field", "reason"),
+    [("restart", "problem", "InvalidRequest"), ("Restart", "waiting", "RepairWaiting")],
+)
+async def test_request_says_why_it_is_not_met_although_the_condition_is_about_another_repair(
+    text, field, reason
+):
+    world = await fleet("Rewarm", replicas=1)
+    world.alive[0].faults |= {"flush", "deaf"}
+    await world.until(lambda: world.status.running_repair)
+    world.annotate(names.REPAIR_ANNOTATION, text)
+    await world.run(60)
+    assert (world.reason("Repairing"), world.events.count(reason)) == ("Rewarm", 1)
+    assert getattr(world.status.repair_request, field)[:-1] in world.said[reason]
+
+
+async def test_each_malformed_request_gets_an_event_and_a_held_one_gets_one_only():
+    world = await fleet("Report", replicas=1)
+    for text in ("restart", "rewarm", "Restart"):
+        world.annotate(names.REPAIR_ANNOTATION, text)
+        await world.run(60)
+    assert world.events == ["InvalidRequest", "InvalidRequest", "LastReadyPod"]
+    assert "`glowplug repair m -n ns --action Replace --pod m-1`" in world.status.repair_request.waiting
+
+
+@pytest.mark.parametrize(("fault", "action"), [("flush", "Rewarm"), ("leak", "Restart")])
+async def test_messages_that_advise_a_repair_give_its_command(fault, action):
+    world = await fleet("Report")
+    world.alive[1].faults.add(fault)
+    await world.until(lambda: world.reason("Repairing") == "NotAllowed")
+    for kind in ("Drifting", "Repairing"):
+        assert (
+            f"`glowplug repair m -n ns --action {action} --pod m-2`" in world.status.condition(kind).message
+        )
