@@ -211,6 +211,10 @@ spec:
                       - path
                       - body
                       type: object
+                      x-kubernetes-validations:
+                      - message: expect needs generated text, from a completions, chat completions, responses, messages,
+                          transcriptions or translations route; remove it, or change the path
+                        rule: '!has(self.expect) || self.path.matches(''/(completions(/batch)?|responses|messages|transcriptions|translations|invocations)$'')'
                       properties:
                         path:
                           description: A path on the pod's own engine, such as `/v1/chat/completions`.
@@ -250,7 +254,8 @@ spec:
                           required:
                           - contains
                           type: object
-                          description: What the answer must be, or the warm-up fails.
+                          description: What the answer must be, or the warm-up fails. With it, `temperature` defaults
+                            to 0.
                           properties:
                             contains:
                               description: Text that the generated text must hold, in the same case.

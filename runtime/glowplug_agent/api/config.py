@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from enum import StrEnum
 from typing import Any, Literal, Self
 
@@ -16,6 +17,8 @@ LOCAL_PATH = r"^(/[A-Za-z0-9_-]+)+$"
 FILE_NAME = r"^[A-Za-z0-9_-][A-Za-z0-9._-]*$"
 # The form's field that holds a request's file, as in OpenAI's API.
 FILE_FIELD = "file"
+# The routes whose generated text the agent can read, under any prefix.
+TEXT_ROUTE = "/(completions(/batch)?|responses|messages|transcriptions|translations|invocations)$"
 
 MAX_HEADERS = 32
 # To download, load and compile a large model. A crash is noticed at once, so a long budget costs little.
@@ -26,6 +29,12 @@ KILL_SECONDS = 20
 _OWN_HEADERS = ("content-length", "content-type", "transfer-encoding", "x-request-id", "x-data-parallel-rank")
 _ONE_SOURCE = "give either value or valueFrom"
 _DELAY_FITS = "drainDelaySeconds is a part of drainSeconds; lower it, or raise drainSeconds"
+_NEEDS_TEXT = (
+    "expect needs generated text, from a completions, chat completions, responses, messages, transcriptions "
+    "or translations route; remove it, or change the path"
+)
+# The options with which an answer is not just the generated text.
+_NOT_WITH_EXPECT = {"echo": "puts the prompt in the answer", "background": "leaves the answer empty"}
 
 
 def _in_crd(rule: str, message: str) -> ConfigDict:
@@ -118,8 +127,28 @@ class Expect(Strict):
         min_length=1, max_length=1024, description="Text that the generated text must hold, in the same case."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_mapping(cls, given: Any) -> Any:
+        if not isinstance(given, dict | cls) or given == {}:
+            raise ValueError('should be a mapping such as {"contains": "Paris"}')
+        return given
+
+    @field_validator("contains", mode="before")
+    @classmethod
+    def _is_text(cls, given: Any) -> Any:
+        if given is None or given == "":
+            raise ValueError("is empty; give a word of the right answer, or remove `expect`")
+        if isinstance(given, list):
+            raise ValueError("should be one string; repeat the request for each string")
+        if not isinstance(given, str):
+            raise ValueError("should be a string; put it in quotes")
+        return given
+
 
 class UserRequest(Strict):
+    model_config = _in_crd(f"!has(self.expect) || self.path.matches('{TEXT_ROUTE}')", _NEEDS_TEXT)
+
     path: str = Field(
         pattern=LOCAL_PATH,
         max_length=256,
@@ -133,7 +162,10 @@ class UserRequest(Strict):
         None, description="A file to upload, as for `/v1/audio/transcriptions`. It makes the request a form."
     )
     count: int = Field(1, ge=1, le=MAX_COUNT, description="How many copies to send at once.")
-    expect: Expect | None = Field(None, description="What the answer must be, or the warm-up fails.")
+    expect: Expect | None = Field(
+        None,
+        description="What the answer must be, or the warm-up fails. With it, `temperature` defaults to 0.",
+    )
 
     @field_validator("body")
     @classmethod
@@ -142,7 +174,24 @@ class UserRequest(Strict):
             json.dumps(body, allow_nan=False)
         except (TypeError, ValueError):
             raise ValueError("should hold only JSON values") from None
+        # vLLM would ignore it there, and every answer would pass.
+        if isinstance(body.get("expect"), dict) and "contains" in body["expect"]:
+            raise ValueError("holds `expect`; move that out, beside `body`")
         return body
+
+    @field_validator("expect")
+    @classmethod
+    def _has_text_to_check(cls, expect: Expect | None, info: ValidationInfo) -> Expect | None:
+        if expect is None:
+            return None
+        if "path" in info.data and not re.search(TEXT_ROUTE, info.data["path"]):
+            raise ValueError(_NEEDS_TEXT.removeprefix("expect "))
+        for option, effect in _NOT_WITH_EXPECT.items():
+            if info.data.get("body", {}).get(option):
+                raise ValueError(
+                    f"cannot be checked with `{option}`, which {effect}; remove that from `body`"
+                )
+        return expect
 
     @field_validator("file")
     @classmethod

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import aiohttp
 
-from glowplug_agent.engine.redact import redact
+from glowplug_agent.engine import answers
+from glowplug_agent.engine.redact import excerpt, redact
 from glowplug_agent.engine.uploads import Upload, form
 from glowplug_plugin.channel import OWN_ID
 
@@ -39,6 +40,8 @@ _OVERLAP = 64
 # A thousand answers may arrive at once, and each is buffered by the kernel and again by us.
 _RECEIVE_BYTES = 16 << 10
 _ERROR_BYTES = 1 << 16
+# For each of the two texts that a wrong answer's message quotes. A condition has room for 1,024 bytes.
+_QUOTE_BYTES = 160
 
 
 class Route(NamedTuple):
@@ -86,6 +89,8 @@ class Request:
     file: Upload | None = None
     # A part of its id, by which the plugin knows it in a batch.
     tag: str = ""
+    # What the generated text of each choice must hold. Whoever reuses the request clears it.
+    expect: str = ""
 
     @property
     def generates(self) -> bool:
@@ -110,6 +115,14 @@ class RequestError(Exception):
     @property
     def is_denial(self) -> bool:
         return self.status in DENIALS
+
+
+class WrongAnswerError(RequestError):
+    """An answer lacks what its request expects. `remedy` is a sentence for the user."""
+
+    def __init__(self, message: str, remedy: str) -> None:
+        super().__init__(message, 200)
+        self.remedy = remedy
 
 
 async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -146,6 +159,8 @@ class Client:
     def __init__(self, address: Address, session: aiohttp.ClientSession | None = None) -> None:
         self._address = address
         self._session = session or _in_pod_session()
+        self._secrets = [address.api_key, *address.headers.values()]
+        self._reading_turn = asyncio.Lock()
         if address.api_key:
             self._session.headers["Authorization"] = f"Bearer {address.api_key}"
         # Names match in any case, so the user's own Authorization replaces the key's.
@@ -189,7 +204,7 @@ class Client:
         return await self._send(last, route)
 
     async def _send(self, request: Request, route: Route) -> int:
-        async with self._post(request, route) as response:
+        async with self._post(request, route) as response, self._checking(request, response) as reader:
             usage: dict[bytes, bytes] = {}
             window, ended = b"", False
             # An answer with logprobs can run to megabytes, so it is scanned and not kept.
@@ -198,13 +213,63 @@ class Client:
                 await self._check_stream(request, window, response)
                 usage.update(_USAGE.findall(window))
                 ended = ended or bool(_ENDED.search(window) or (request.file and _TRANSCRIPT.search(window)))
-        tokens = int(usage.get(b"completion_tokens") or usage.get(b"output_tokens") or ended)
+                if reader:
+                    await reader.feed(chunk)
+        tokens = int(usage.get(b"completion_tokens") or usage.get(b"output_tokens") or ended or bool(reader))
         if request.encodes or not request.generates:
             tokens = tokens or int(usage.get(b"total_tokens", 0))
         # A user's request may be for a route that counts none, such as /tokenize.
         if not tokens and not request.origin:
             raise RequestError(f"{request.path} answered without a single token", 200)
         return tokens
+
+    @contextlib.asynccontextmanager
+    async def _checking(
+        self, request: Request, response: aiohttp.ClientResponse
+    ) -> AsyncIterator[answers.Reader | None]:
+        """Yields a reader if the request expects something, and then judges what the block fed to it."""
+        if not request.expect:
+            yield None
+            return
+        is_json, name = response.content_type == "application/json", _name_of(request)
+        is_stream = response.content_type == "text/event-stream" or (
+            request.body.get("stream") is True and not is_json
+        )
+        reader = answers.Reader(
+            request.expect,
+            self._reading_turn,
+            is_stream=is_stream,
+            may_be_plain=bool(request.file) and not is_json,
+        )
+        try:
+            with contextlib.closing(reader):
+                yield reader
+                reader.finish()
+        except answers.TooLargeError:
+            raise WrongAnswerError(
+                f"{name} answered with over {answers.MAX_DOCUMENT_BYTES >> 20} MiB, too much for `expect`",
+                "Ask for fewer tokens or logprobs in that request.",
+            ) from None
+        if reader.error:
+            raise RequestError(f"{name}: {self._reason(json.dumps(reader.error).encode())}", 500)
+        if wrong := reader.wrong_choice():
+            raise self._wrong_answer(request, *wrong, several=len(reader.choices) > 1)
+
+    def _wrong_answer(
+        self, request: Request, index: int, choice: answers.Choice, *, several: bool
+    ) -> WrongAnswerError:
+        quote = partial(excerpt, secrets=self._secrets, max_bytes=_QUOTE_BYTES)
+        which = f"choice {index}" if several else "its answer"
+        got, remedy = "has no text", "raise the request's limit on tokens, which reasoning can use up"
+        if choice.start.strip():
+            got = f'is "{quote(choice.start, is_cut=choice.is_cut)}"'
+            remedy = "correct `expect.contains`, or raise the request's limit on tokens"
+        if request.body.get("temperature") not in (0, "0"):
+            remedy += ". Unless `temperature` is 0, the answer is a matter of chance"
+        return WrongAnswerError(
+            f'{_name_of(request)} expects "{quote(request.expect)}", but {which} {got}',
+            f"Check the model, its revision and vLLM's flags. If they are right, {remedy}.",
+        )
 
     @contextlib.asynccontextmanager
     async def holding(self, request: Request, engine: int | None = None) -> AsyncIterator[None]:
@@ -237,9 +302,8 @@ class Client:
             # Only the routes that generate from JSON pass these on.
             if self._address.kv_transfer_params and request.generates and not request.file:
                 body["kv_transfer_params"] = dict(self._address.kv_transfer_params)
-        name = f"{request.origin} ({request.path})" if request.origin else request.path
         content = {"data": form(body, request.file)} if request.file else {"json": body}
-        return self._open("POST", route.url + request.path, name, headers=headers, **content)
+        return self._open("POST", route.url + request.path, _name_of(request), headers=headers, **content)
 
     @contextlib.asynccontextmanager
     async def _open(
@@ -261,8 +325,12 @@ class Client:
         for key in ("error", "message", "detail"):
             if isinstance(reason, dict):
                 reason = reason.get(key, reason)
-        text = redact(str(reason), [self._address.api_key, *self._address.headers.values()])
+        text = redact(str(reason), self._secrets)
         return " ".join(text.split())[:240].rstrip(".")
+
+
+def _name_of(request: Request) -> str:
+    return f"{request.origin} ({request.path})" if request.origin else request.path
 
 
 async def _start_of(response: aiohttp.ClientResponse) -> bytes:

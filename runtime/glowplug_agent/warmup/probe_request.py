@@ -44,7 +44,7 @@ def probe_request_for(engine: EngineSummary, config: Warmup) -> Request | None:
         forms += [requests.score(model), requests.rerank(model)]
     usable = [request for request in own if may_work(request) and (is_repeatable(request) or not forms)]
     if theirs := min(usable, key=lambda request: not request.generates, default=None):
-        forms.append(replace(theirs, body={"model": model, **theirs.body}))
+        forms.append(replace(theirs, body={"model": model, **theirs.body}, expect=""))
     return requests.first_accepted(forms)
 
 

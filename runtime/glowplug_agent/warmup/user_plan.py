@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from glowplug_agent.engine import answers
 from glowplug_agent.engine.http import Request, RequestError
 from glowplug_agent.warmup.actions import Action, Together
 
@@ -62,6 +63,22 @@ def adapters_after(own: Sequence[Request]) -> dict[str, str | None]:
     }
 
 
+def unchecked(own: Sequence[Request]) -> list[Request]:
+    """The requests without their expectations, for a repeat, which may be on a pod that has served."""
+    return [replace(request, expect="") if request.expect else request for request in own]
+
+
+def _bytes_to_check(request: Request) -> int:
+    """The memory that it takes to check one answer, which has `n` choices for each prompt."""
+    if not request.expect:
+        return 0
+    prompts, each = request.body.get("prompt"), request.body.get("n")
+    is_batch = isinstance(prompts, list) and not any(isinstance(item, int) for item in prompts[:1])
+    choices = len(prompts) if is_batch and prompts else 1
+    choices *= max(1, each) if isinstance(each, int) else 1
+    return answers.SMALL_BYTES + choices * answers.bytes_per_choice(request.expect)
+
+
 def grouped(own: Sequence[Request], model: str, admitted: int, cores: int) -> Iterator[Action]:
     """Yields the requests in order. One that changes the server goes alone, and once whatever its count.
 
@@ -79,6 +96,7 @@ def grouped(own: Sequence[Request], model: str, admitted: int, cores: int) -> It
             continue
         upload = min(len(first.file.content), UPLOAD_PIECE_BYTES) if first.file else 0
         cost = cores * (BODY_COPIES * (len(json.dumps(first.body)) + upload) + CONNECTION_BYTES)
+        cost += cores * _bytes_to_check(first)
         request = replace(first, body={"model": model, **first.body})
         for copy in range(1 + len(others)):
             most = admitted if copy else min(admitted, USER_REQUESTS_AT_ONCE)

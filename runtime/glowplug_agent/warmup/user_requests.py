@@ -12,6 +12,7 @@ from glowplug_agent.api.config import UserFile, UserRequest, Warmup, decode_cont
 from glowplug_agent.api.errors import InputError, describe
 from glowplug_agent.api.files import TooLargeError, read_source
 from glowplug_agent.engine.http import Request
+from glowplug_agent.engine.requests import GREEDY
 from glowplug_agent.engine.uploads import Upload
 
 # The most that a ConfigMap holds.
@@ -36,8 +37,16 @@ def load_requests(warmup: Warmup) -> list[Request]:
             f"{total} requests, counting copies, and the limit is {MAX_REQUESTS}. Keep a sample."
         )
     uploads = _Uploads(warmup.requests_file)
-    loaded = [(Request(r.path, r.body, at, file=uploads.load(at, r.file)), r.count) for at, r in found]
+    loaded = [(_request(at, given, uploads.load(at, given.file)), given.count) for at, given in found]
     return [request for request, count in loaded for _ in range(count)]
+
+
+def _request(place: str, given: UserRequest, file: Upload | None) -> Request:
+    body, expect = given.body, given.expect.contains if given.expect else ""
+    # A sampled answer would fail a good pod now and then. vLLM refuses several choices of a greedy one.
+    if expect and body.get("temperature") is None and body.get("n") in (None, 1):
+        body = body | GREEDY
+    return Request(given.path, body, place, file=file, expect=expect)
 
 
 class _Uploads:
