@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from glowplug_agent.api.config import Step
-from glowplug_agent.engine.http import RequestError
+from glowplug_agent.engine.http import RequestError, WrongAnswerError
 from glowplug_agent.engine.plugin_reports import ArenaReport
 
 MEMORY_REMEDY = "Lower `--max-num-seqs` or `--gpu-memory-utilization`."
@@ -116,7 +116,9 @@ def other_adapter(name: str) -> str:
 
 
 def request_failed(step: str, error: RequestError) -> str:
-    if error.is_denial:
+    if isinstance(error, WrongAnswerError):
+        remedy = error.remedy
+    elif error.is_denial:
         remedy = KEY_REMEDY
     elif lacks_decoder(error):
         remedy = f"{AUDIO_REMEDY}{_or_skip(step) or ', or correct the file'}."

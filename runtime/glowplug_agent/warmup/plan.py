@@ -50,6 +50,7 @@ def repeats(engine: Engine, skip: Collection[Step], own: Sequence[Request]) -> l
     """Returns the steps of a verifying pass: no sweep, and no request that would change the server again."""
     gone = [name for name, path in user_plan.adapters_after(own).items() if path is None]
     own = [each for each in own if user_plan.is_repeatable(each) and each.body.get("model") not in gone]
+    own = user_plan.unchecked(own)
     return [step for step in plan(engine, skip, own) if step.actions and not step.sweep]
 
 
