@@ -1,4 +1,4 @@
-"""The alerts. All but the last two read only the pods, so they work with the operator down.
+"""The alerts. Those about a pod read only the pods, so they work with the operator down.
 
 Drift is measured against the baseline and not with `increase`, so an alert lasts until its repair.
 """
@@ -6,13 +6,16 @@ Drift is measured against the baseline and not with `increase`, so an alert last
 from dataclasses import dataclass
 from typing import Literal
 
-from monitoring.labels import AGENT_JOB, OPERATOR_JOB, POD, VLLM_JOB, WORKER
+from monitoring import resource_queries
+from monitoring.labels import AGENT_JOB, OPERATOR_JOB, POD, RESOURCE, VLLM_JOB, WORKER
 
 # The chart replaces this text with `monitoring.rules.maxGrowthMiB`.
 MAX_GROWTH = "(512 * 2^20)"
 
 THE_POD = "Pod {{ $labels.namespace }}/{{ $labels.pod }}"
 THE_RANK = THE_POD + ", engine {{ $labels.engine }}, rank {{ $labels.rank }}"
+THE_RESOURCE = "VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }}"
+ARGUMENTS = "{{ $labels.deployment }} -n {{ $labels.namespace }}"
 BYTES = "{{ $value | humanize1024 }}B"
 
 
@@ -73,6 +76,7 @@ ALERTS = [
     Alert(
         "GlowplugWarmupFailed",
         "critical",
+        # Long enough for an automatic rollback to remove the pod, which then raises only a warning.
         "2m",
         "A pod's warm-up has failed.",
         f"{THE_POD} failed its warm-up. The resource's Stalled condition, and the agent's /status, say why.",
@@ -202,8 +206,8 @@ ALERTS = [
         "warning",
         "1m",
         "The operator has given up repairing a drifting model.",
-        "VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} drifts, and gets no more repairs.",
-        _by("namespace, deployment", "glowplug_operator_repairs_exhausted == 1"),
+        f"{THE_RESOURCE} drifts, and gets no more repairs.",
+        _by(RESOURCE, "glowplug_operator_repairs_exhausted == 1"),
     ),
     Alert(
         "GlowplugOperatorDown",
@@ -215,5 +219,49 @@ ALERTS = [
         f"max by (namespace) (up{{{OPERATOR_JOB}}})\n"
         "  unless on (namespace) glowplug_operator_leader == 1\n"
         f"or absent(up{{{OPERATOR_JOB}}})",
+    ),
+    # Each of the next four yields to those before it, so their delays must rise in this order.
+    Alert(
+        "GlowplugNotServing",
+        "critical",
+        "1m",
+        "A model that was serving has no Ready pod.",
+        f"{THE_RESOURCE} was serving, and now has no Ready pod. See `kubectl describe vllmd {ARGUMENTS}`.",
+        resource_queries.NOT_SERVING,
+    ),
+    Alert(
+        "GlowplugCapacityLost",
+        "critical",
+        "3m",
+        "A model is short of pods, and is stalled.",
+        f"{THE_RESOURCE} is stalled, with {{{{ $value }}}} of its pods not Ready. Its Stalled condition says "
+        f"why. If a new version is the cause, run `glowplug rollback {ARGUMENTS}`.",
+        resource_queries.CAPACITY_LOST,
+    ),
+    Alert(
+        "GlowplugStalled",
+        "warning",
+        "5m",
+        "A change to a model cannot be rolled out.",
+        f"{THE_RESOURCE} is stalled. Its Stalled condition says why. Fix that, or leave a bad version with "
+        f"`glowplug rollback {ARGUMENTS}`.",
+        resource_queries.IS_STALLED,
+    ),
+    Alert(
+        "GlowplugShortOfPods",
+        "warning",
+        "15m",
+        "A model has been short of pods for a long time.",
+        f"{THE_RESOURCE} has {{{{ $value }}}} of its pods not Ready. Its Ready condition says why.",
+        resource_queries.SHORT_OF_PODS,
+    ),
+    Alert(
+        "GlowplugRolledBack",
+        "warning",
+        "1m",
+        "A model was rolled back to an earlier version.",
+        f"{THE_RESOURCE} was rolled back, and its events say why. If it still is, fix the spec, or try that "
+        f"version again with `glowplug rollback {ARGUMENTS} --retry`.",
+        resource_queries.WAS_ROLLED_BACK,
     ),
 ]

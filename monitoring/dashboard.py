@@ -12,12 +12,13 @@ from grafana_foundation_sdk.builders.dashboard import (
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import dashboard as model
 
-from monitoring import rows
+from monitoring import capacity_row, rows
 from monitoring.labels import AGENT_JOB, OPERATOR_JOB, POD
 from monitoring.panels import DATA_SOURCE
 from monitoring.rows import RESOURCES, of
 
 ROWS = {
+    "Capacity and releases": capacity_row.panels,
     "GPU memory and latency": rows.memory_and_latency,
     "Start-up": rows.start_up,
     "Compile caches": rows.caches,

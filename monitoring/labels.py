@@ -4,5 +4,6 @@ AGENT_JOB = 'job="glowplug-agent"'
 VLLM_JOB = 'job="glowplug-vllm"'
 OPERATOR_JOB = 'job="glowplug-operator"'
 
-POD = "namespace, deployment, pod"
+RESOURCE = "namespace, deployment"
+POD = f"{RESOURCE}, pod"
 WORKER = f"{POD}, engine, rank"

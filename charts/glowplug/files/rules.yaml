@@ -239,3 +239,116 @@ groups:
       summary: The operator has no leader.
       description: Models keep serving, but no change is applied and no drift is repaired.
       runbook: docs/guides/runbook.md#glowplugoperatordown
+  - alert: GlowplugNotServing
+    expr: |-
+      max by (namespace, deployment) (
+        glowplug_operator_ready_replicas == 0 and glowplug_operator_desired_replicas > 0
+          and on (namespace, deployment) (
+            max_over_time(glowplug_operator_ready_replicas[5m]) > 0 unless on (namespace, deployment) min_over_time(glowplug_operator_desired_replicas[5m]) == 0
+            or ALERTS{alertname="GlowplugNotServing"}
+          )
+          unless on (namespace, deployment) sum by (namespace, deployment) (glowplug_phase{phase="Asleep"}) >= max by (namespace, deployment) (glowplug_operator_desired_replicas - glowplug_operator_ready_replicas)
+        or last_over_time(glowplug_operator_desired_replicas[10m]) - last_over_time(glowplug_operator_ready_replicas[10m])
+          and on (namespace, deployment) ALERTS{alertname="GlowplugNotServing"}
+          unless on (namespace, deployment) glowplug_operator_desired_replicas
+          unless on (instance) (glowplug_operator_leader == 1 and sum_over_time(glowplug_operator_leader[1m:5s]) >= 12)
+      )
+    for: 1m
+    labels:
+      severity: critical
+    annotations:
+      summary: A model that was serving has no Ready pod.
+      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} was serving, and now has no Ready pod. See `kubectl describe vllmd {{ $labels.deployment }} -n {{ $labels.namespace }}`.
+      runbook: docs/guides/runbook.md#glowplugnotserving
+  - alert: GlowplugCapacityLost
+    expr: |-
+      max by (namespace, deployment) (
+        glowplug_operator_desired_replicas - glowplug_operator_ready_replicas > 0
+          and on (namespace, deployment) (
+            max_over_time(glowplug_operator_stalled[1m]) == 1
+            or max_over_time(glowplug_operator_stalled[10m]) == 1 and on (namespace, deployment) ALERTS{alertname=~"Glowplug(CapacityLost)", alertstate="firing"}
+          )
+          unless on (namespace, deployment) sum by (namespace, deployment) (glowplug_phase{phase="Asleep"}) >= max by (namespace, deployment) (glowplug_operator_desired_replicas - glowplug_operator_ready_replicas)
+          unless on (namespace, deployment) (
+            glowplug_operator_rolled_back == 1 and on (namespace, deployment) (
+              min_over_time(glowplug_operator_rolled_back[10m]) == 0
+              or min_over_time((glowplug_operator_desired_replicas - glowplug_operator_ready_replicas)[10m:15s]) <= 0
+            )
+          )
+        or last_over_time(glowplug_operator_desired_replicas[10m]) - last_over_time(glowplug_operator_ready_replicas[10m])
+          and on (namespace, deployment) ALERTS{alertname="GlowplugCapacityLost"}
+          unless on (namespace, deployment) glowplug_operator_desired_replicas
+          unless on (instance) (glowplug_operator_leader == 1 and sum_over_time(glowplug_operator_leader[1m:5s]) >= 12)
+      )
+      unless on (namespace, deployment) ALERTS{alertname=~"Glowplug(NotServing)", alertstate="firing"}
+    for: 3m
+    labels:
+      severity: critical
+    annotations:
+      summary: A model is short of pods, and is stalled.
+      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} is stalled, with {{ $value }} of its pods not Ready. Its Stalled condition says why. If a new version is the cause, run
+        `glowplug rollback {{ $labels.deployment }} -n {{ $labels.namespace }}`.
+      runbook: docs/guides/runbook.md#glowplugcapacitylost
+  - alert: GlowplugStalled
+    expr: |-
+      max by (namespace, deployment) (
+        max_over_time(glowplug_operator_stalled[1m]) == 1 and on (namespace, deployment) glowplug_operator_rolled_back == 0
+          unless on (namespace, deployment) (ALERTS{alertname=~"Glowplug(WarmupFailed)", alertstate="firing"} and on (namespace, deployment, pod) glowplug_ready == 0)
+        or last_over_time(glowplug_operator_desired_replicas[10m]) - last_over_time(glowplug_operator_ready_replicas[10m])
+          and on (namespace, deployment) ALERTS{alertname="GlowplugStalled"}
+          unless on (namespace, deployment) glowplug_operator_desired_replicas
+          unless on (instance) (glowplug_operator_leader == 1 and sum_over_time(glowplug_operator_leader[1m:5s]) >= 12)
+      )
+      unless on (namespace, deployment) ALERTS{alertname=~"Glowplug(NotServing|CapacityLost)", alertstate="firing"}
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: A change to a model cannot be rolled out.
+      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} is stalled. Its Stalled condition says why. Fix that, or leave a bad version with `glowplug rollback {{ $labels.deployment
+        }} -n {{ $labels.namespace }}`.
+      runbook: docs/guides/runbook.md#glowplugstalled
+  - alert: GlowplugShortOfPods
+    expr: |-
+      max by (namespace, deployment) (
+        glowplug_operator_desired_replicas - glowplug_operator_ready_replicas > 0
+        or last_over_time(glowplug_operator_desired_replicas[10m]) - last_over_time(glowplug_operator_ready_replicas[10m])
+          and on (namespace, deployment) ALERTS{alertname="GlowplugShortOfPods"}
+          unless on (namespace, deployment) glowplug_operator_desired_replicas
+          unless on (instance) (glowplug_operator_leader == 1 and sum_over_time(glowplug_operator_leader[1m:5s]) >= 12)
+      )
+      unless on (namespace, deployment) ALERTS{alertname=~"Glowplug(NotServing|CapacityLost|Stalled)", alertstate="firing"}
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: A model has been short of pods for a long time.
+      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} has {{ $value }} of its pods not Ready. Its Ready condition says why.
+      runbook: docs/guides/runbook.md#glowplugshortofpods
+  - alert: GlowplugRolledBack
+    expr: |-
+      max by (namespace, deployment) (
+        max_over_time(glowplug_operator_rollbacks_total{cause!="Requested"}[15m]) > last_over_time(glowplug_operator_rollbacks_total{cause!="Requested"}[5m] offset 15m)
+        or count_over_time(glowplug_operator_rollbacks_total{cause!="Requested"}[15m])
+          < on (instance) group_left max by (instance) (count_over_time(glowplug_operator_leader[15m]))
+          unless last_over_time(glowplug_operator_rollbacks_total{cause!="Requested"}[5m] offset 15m)
+        or glowplug_operator_rolled_back == 1 and on (namespace, deployment) ALERTS{alertname=~"Glowplug(RolledBack)", alertstate="firing"}
+        or glowplug_operator_rolled_back == 1 unless on (namespace, deployment) (
+          max_over_time(glowplug_operator_rollbacks_total{cause="Requested"}[1h]) > last_over_time(glowplug_operator_rollbacks_total{cause="Requested"}[5m] offset 1h)
+          or count_over_time(glowplug_operator_rollbacks_total{cause="Requested"}[1h])
+            < on (instance) group_left max by (instance) (count_over_time(glowplug_operator_leader[1h]))
+            unless last_over_time(glowplug_operator_rollbacks_total{cause="Requested"}[5m] offset 1h)
+        )
+        or last_over_time(glowplug_operator_desired_replicas[10m]) - last_over_time(glowplug_operator_ready_replicas[10m])
+          and on (namespace, deployment) ALERTS{alertname="GlowplugRolledBack"}
+          unless on (namespace, deployment) glowplug_operator_desired_replicas
+          unless on (instance) (glowplug_operator_leader == 1 and sum_over_time(glowplug_operator_leader[1m:5s]) >= 12)
+      )
+    for: 1m
+    labels:
+      severity: warning
+    annotations:
+      summary: A model was rolled back to an earlier version.
+      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} was rolled back, and its events say why. If it still is, fix the spec, or try that version again with `glowplug rollback
+        {{ $labels.deployment }} -n {{ $labels.namespace }} --retry`.
+      runbook: docs/guides/runbook.md#glowplugrolledback

@@ -75,7 +75,9 @@ def test_the_docs_name_only_what_is_exported(page):
 
 def test_promtool_accepts_the_agents_and_the_operators_pages():
     operator.show("ml", "llama", {"Flushed": 1}, exhausted=False)
+    operator.show_state("ml", "llama", desired=2, ready=1, stalled=True, rolled_back=True)
     operator.REPAIRS.labels("ml", "llama", "Rewarm", "Succeeded").inc()
+    operator.ROLLBACKS.labels("ml", "llama", "Crashing").inc()
     try:
         for page in (AGENT_PAGE, generate_latest(operator.REGISTRY).decode()):
             assert promtool("check", "metrics", text=page) == ""

@@ -1,11 +1,8 @@
 """The shipped rules under `promtool test rules`, fed with what the agent's own exporter makes of a status."""
 
 import re
-from collections import defaultdict
 
 import pytest
-import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from glowplug_agent.api.status import Phase
 from glowplug_agent.server.metrics import exposition
@@ -13,52 +10,31 @@ from monitoring.alerts import ALERTS
 from tests.rigs import grafana
 from tests.rigs.cluster.prometheus import promtool
 from tests.rigs.paths import REPO
+from tests.unit.monitoring.resource_stories import STORIES
+from tests.unit.monitoring.series import RULES, SCRAPES_A_MINUTE, run_rules, samples_of, selector
 from tests.unit.monitoring.statuses import GIB, MIB, cold, warm
 
-RULES = REPO / "charts/glowplug/files/rules.yaml"
 POD = {"namespace": "ml", "deployment": "llama", "pod": "llama-1"}
-SCRAPES_A_MINUTE = 4
 EXHAUSTED = 'glowplug_operator_repairs_exhausted{namespace="ml", deployment="llama"}'
 VLLM_UP = 'up{job="glowplug-vllm", namespace="ml", deployment="llama", pod="llama-1"}'
-
-
-def selector(name, **labels):
-    return name + "{" + ", ".join(f'{key}="{value}"' for key, value in labels.items()) + "}"
 
 
 def scraped(status):
     """A status of None is an agent that does not answer."""
     target = POD | {"job": "glowplug-agent"}
-    families = text_string_to_metric_families(exposition(status).decode()) if status else []
-    samples = {selector(s.name, **s.labels, **target): s.value for f in families for s in f.samples}
+    samples = samples_of(exposition(status), target) if status else {}
     return samples | {selector("up", **target): int(status is not None)}
 
 
-def input_series(intervals):
-    """An interval is its minutes, the agent's status, and perhaps other series, such as the operator's."""
+def check(tmp_path, intervals, expr, expected):
+    """An interval is its minutes, the agent's status, and perhaps other series, such as the operator's.
+
+    `expected` is the labels and value of each series of `expr` at the last scrape.
+    """
     scrapes = []
     for minutes, status, *others in intervals:
         scrapes += [scraped(status) | dict(*others)] * round(minutes * SCRAPES_A_MINUTE)
-    values = defaultdict(list)
-    for name in {name for scrape in scrapes for name in scrape}:
-        values[name] = [f"{scrape[name]:f}" if name in scrape else "stale" for scrape in scrapes]
-    return [{"series": name, "values": " ".join(each)} for name, each in values.items()]
-
-
-def check(tmp_path, intervals, expr, expected):
-    """`expected` is the labels and value of each series of `expr` at the last scrape."""
-    seconds = round(sum(interval[0] for interval in intervals) * 60) - 60 // SCRAPES_A_MINUTE
-    samples = [{"labels": labels, "value": value} for labels, value in expected.items()]
-    test = {
-        "interval": "15s",
-        "input_series": input_series(intervals),
-        "promql_expr_test": [{"expr": expr, "eval_time": f"{seconds}s", "exp_samples": samples}],
-    }
-    file = tmp_path / "test.yaml"
-    file.write_text(
-        yaml.safe_dump({"rule_files": [str(RULES)], "evaluation_interval": "15s", "tests": [test]})
-    )
-    promtool("test", "rules", file)
+    run_rules(tmp_path, scrapes, [(len(scrapes), expr, expected)])
 
 
 def replica(pod="one", namespace="ops", *, leads):
@@ -198,8 +174,8 @@ def test_an_alert_fires_for_its_fault_alone(tmp_path, alert, case):
 
 def test_each_alert_has_a_case_that_fires_a_near_miss_and_a_runbook_entry():
     names = [alert.name for alert in ALERTS]
-    assert [f"Glowplug{name}" for name in CASES] == names
-    for cases in CASES.values():
+    assert [f"Glowplug{name}" for name in CASES | STORIES] == names
+    for cases in (CASES | STORIES).values():
         assert {case.split()[0] for case in cases} == {"fires", "not"}
     entries = re.findall(
         r"^## (\w+)\n\n(\w+), (?:after (\w+)|at once)", (REPO / "docs/guides/runbook.md").read_text(), re.M
