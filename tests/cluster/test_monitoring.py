@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import time
+from collections import Counter
 
 import pytest
 import yaml
@@ -32,7 +33,7 @@ VALUES = {
 }
 # For each simulated resource: what is wrong with it, and the alerts that this must raise.
 FAULTS = {
-    "slow": ({"args": ["--start-seconds=9999"]}, {"NeverWarm"}),
+    "slow": ({"args": ["--start-seconds=9999"]}, {"NeverWarm", "ShortOfPods"}),
     # It is also said to serve TLS, and does not.
     "refused": (
         {"warmup": {"requests": [{"path": "/v1/none", "body": {}}], "onFailure": "Serve"}},
@@ -46,8 +47,13 @@ FAULTS = {
         },
         {"Thrashing", "RepairsExhausted"},
     ),
+    # The node has one GPU, so this pod never runs, and is no target.
+    "unplaced": ({"gpus": 2, "rollout": {"surgeWaitSeconds": 1}}, {"CapacityLost"}),
+    # The fixture then gives it a version that cannot start.
+    "undone": ({"rollout": {"onFailure": "Rollback"}}, {"RolledBack"}),
 }
-# No rig has these faults on cue. With its thresholds lifted, each alert must match the real pod.
+SCRAPED = {"llama", *FAULTS} - {"unplaced"}
+# No resource here keeps these faults. With its thresholds lifted, each alert must match the real pod.
 LIFTED = {
     "GlowplugFragmenting": {"> (512 * 2^20)": "> -Inf", ">= 8": ">= 0"},
     # The pretend GPU's driver lists no processes, so the pod cannot measure what is outside torch.
@@ -59,6 +65,8 @@ LIFTED = {
     "GlowplugHostMemoryNearLimit": {"> 0.9": "> 0"},
     "GlowplugLateCompiles": {"> 0": ">= 0"},
     "GlowplugEngineHung": {"> 0": ">= 0"},
+    "GlowplugNotServing": {"ready_replicas == 0": "ready_replicas >= 0"},
+    "GlowplugStalled": {"stalled[1m]) == 1": "stalled[1m]) >= 0"},
 }
 # Of a pod that `glowplug inject` has changed, what discovery looks at.
 INJECTED = {
@@ -112,9 +120,16 @@ def llama(cluster, prometheus, workloads):
     cluster.give_gpus(1)
     llama = workloads("llama", probed.spec(4, "--enable-sleep-mode"))
     llama.began = time.time()
-    for name, (changes, _) in FAULTS.items():
-        workloads(name, engines.simulated() | changes)
+    faulty = {name: workloads(name, engines.simulated() | changes) for name, (changes, _) in FAULTS.items()}
+    # This runs while the real engine starts.
+    undone = faulty["undone"]
+    until(lambda: undone.get()["status"].get("releases"), "a version to go back to", pause=2)
+    good = undone.pod()["metadata"]["name"]
+    undone.apply(args=["--crash=bad version"])
     until(llama.is_ready, "the pod", ENGINE_PATIENCE_SECONDS, pause=3)
+    undone.wait("Stalled", "RolledBack")
+    # The first test compares two lists of targets, so none may be about to go.
+    settles(lambda: {pod for _, _, name, pod, _ in targets(prometheus) if name == "undone"}, {good})
     return llama
 
 
@@ -139,9 +154,9 @@ def targets(prometheus):
 
 
 def test_the_monitors_and_the_plain_config_find_the_same_pods(cluster, prometheus, llama, tmp_path):
-    ready = {"llama", *FAULTS} - {"slow"}
+    ready = SCRAPED - {"slow"}
     expected = {
-        *(("glowplug-agent", "default", name) for name in ("llama", *FAULTS)),
+        *(("glowplug-agent", "default", name) for name in SCRAPED),
         *(("glowplug-vllm", "default", name) for name in ready),
         ("glowplug-agent", "default", "injected"),
         ("glowplug-operator", control.OPERATOR_NAMESPACE, None),
@@ -251,10 +266,13 @@ def test_every_recording_and_every_panel_shows_the_real_pod(prometheus, llama):
         ("llama", "Phase"): {pod: 3},
         ("llama", "Repairs so far"): {"Rewarm Succeeded": 1},
         ("llama", "Repairs"): {f"Rewarm of {pod}: Succeeded": 1},
-        ("All", "Warm pods"): {"": 3},
+        ("llama", "Ready pods against desired"): {"llama": 1, "llama desired": 1},
+        ("All", "State"): {"llama": 1, "refused": 1, "leak": 1, "thrash": 1}
+        | {"slow": 2, "unplaced": 3, "undone": 4},
+        ("All", "Warm pods"): {"": 4},
         ("All", "Not warm"): {"": 2},
         ("All", "Verdicts"): {"Thrashing": 1, "Leaking": 1},
-        ("All", "Alerts"): {name: 1 for _, alerts in FAULTS.values() for name in alerts},
+        ("All", "Alerts"): Counter(name for _, alerts in FAULTS.values() for name in alerts),
     }
     results = {}
 
@@ -275,10 +293,11 @@ def test_every_recording_and_every_panel_shows_the_real_pod(prometheus, llama):
         # Time is saved only if an earlier engine has left its records in the rig's caches.
         return blank - {("Time saved by caches", "A")}, {key: latest(*key) for key in expected}
 
-    # It has no alert, was not replaced, and cannot measure what is outside torch.
-    settles(
-        look, ({("Alerts", "A"), ("Replacements", "A"), ("GPU memory gained since Ready", "B")}, expected)
-    )
+    # It has no alert, was neither replaced nor rolled back, and cannot measure what is outside torch.
+    never = {(title, "A") for title in ("Alerts", "Replacements", "Rollbacks so far")}
+    settles(look, (never | {("GPU memory gained since Ready", "B")}, expected))
+    [(rollback, count)] = latest("All", "Rollbacks so far").items()
+    assert (rollback.split()[0], count) == ("undone", 1)
     assert latest("llama", "Verdicts over time").keys() - {"Unknown"} == {"Flushed"}
     [(origin, pods)] = latest("llama", "Where the caches came from").items() - {("Offer incomplete", 0)}
     assert (origin.split()[1], pods) == ("NoDonor", 1)
@@ -296,7 +315,7 @@ def test_the_variables_offer_the_pods(prometheus, llama):
         match = {"match[]": grafana.fill(series, namespace="default", deployment="llama")}
         offered[variable["name"]] = set(prometheus.api(f"label/{label}/values", **match))
     pod = llama.pod()["metadata"]["name"]
-    assert offered == {"namespace": {"default"}, "deployment": {"llama", "injected", *FAULTS}, "pod": {pod}}
+    assert offered == {"namespace": {"default"}, "deployment": {"injected", *SCRAPED}, "pod": {pod}}
 
 
 def test_every_alert_matches_real_series(prometheus, llama):
@@ -313,12 +332,13 @@ def test_every_alert_matches_real_series(prometheus, llama):
         for old, new in LIFTED[alert.name].items():
             assert old in expr
             expr = expr.replace(old, new)
-        settles(lambda expr=expr: prometheus.values(f"count(({expr}) and on (pod) up{{{LLAMA}}})"), [1])
+        matches = f"count(({expr}) and on (namespace, deployment) up{{{LLAMA}}})"
+        settles(lambda matches=matches: prometheus.values(matches), [1])
     provoked = {f"Glowplug{name}" for name in {"Flushed", "OperatorDown"}.union(*expected.values())}
     assert {alert.name for alert in ALERTS} == provoked | LIFTED.keys()
 
 
-def test_the_pods_alerts_need_no_operator(cluster, prometheus, llama):
+def test_the_pods_alerts_need_no_operator_and_the_resources_alerts_outlast_it(cluster, prometheus, llama):
     expected = {name: alerts - {"RepairsExhausted"} for name, (_, alerts) in FAULTS.items()}
     expected[""] = {"OperatorDown"}
     # The fixture's own check will see only the next pod's log.
