@@ -1,15 +1,17 @@
-"""A rollout never hangs for want of a GPU, and the disruption budget never blocks a drain for ever."""
+"""No rollout hangs for want of a GPU, a bad one is rolled back, and no budget blocks a drain for ever."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.cluster import bad_releases
 from tests.cluster.census import Census, with_gpus
 from tests.cluster.streams import Streams
 from tests.cluster.workload import until
 from tests.rigs.cluster import engines
 from tests.rigs.cluster.control import CommandError
+from tests.rigs.engine import GLOWPLUG
 
 EDIT = [{"name": "EDITED", "value": "1"}]
 QUOTA = {
@@ -87,6 +89,29 @@ def roll_a_bad_version(workload):
     assert set(workload.endpoints()) < old
 
 
+def release_a_wrong_answer(workload):
+    workload.seen = bad_releases.release(workload, bad_releases.BAD["answer"][0])
+
+
+def release_a_slow_version(workload):
+    workload.seen = bad_releases.release(workload, bad_releases.BAD["slow"][0])
+    old = names(workload)
+    workload.cluster.kubectl("rollout", "undo", "deployment", workload.name)
+    assert "`glowplug rollback slow -n default`" in workload.warning("EditUndone")
+    workload.apply(args=bad_releases.SOUND)
+    assert ready(workload) == old
+
+
+def roll_back_by_hand(workload):
+    ready(workload)
+    [first] = bad_releases.hashes(workload).values()
+    workload.apply(env=EDIT)
+    until(lambda: workload.events("Released"), "the second version", pause=2)
+    workload.cluster.run(GLOWPLUG, "rollback", workload.name)
+    assert bad_releases.is_back(workload, first)
+    workload.cluster.run(GLOWPLUG, "repair", workload.name, "--action=Rewarm")
+
+
 def drain(workload):
     """Once the first pod is evicted, its successor finds no GPU, as on a cordoned node."""
     first, second = ready(workload)
@@ -117,6 +142,9 @@ def results(cluster, workloads, census):
         "only-pod": (roll_the_only_pod, 1, 1),
         "bad-version": (roll_a_bad_version, 2, 2),
         "drained": (drain, 2, 2),
+        "by-hand": (roll_back_by_hand, 1, 2),
+        "wrong": (release_a_wrong_answer, 2, 2),
+        "slow": (release_a_slow_version, 1, 2),
     }
 
     def play(workload, act):
@@ -129,6 +157,8 @@ def results(cluster, workloads, census):
         futures = {}
         for name, (act, replicas, gpus) in cases.items():
             spec = {"replicas": replicas, "rollout": {"surgeWaitSeconds": 3}}
+            if name in ("wrong", "slow"):
+                spec = bad_releases.sound_spec(cluster, name, gpus) | {"replicas": replicas}
             workload = workloads(name, with_gpus(cluster, name, gpus, engines.simulated()) | spec)
             futures[name] = pool.submit(play, workload, act)
         yield futures
@@ -164,6 +194,25 @@ def test_only_pod_is_taken_down_only_under_replace_first(cluster, census, result
 def test_version_that_fails_to_start_stops_the_rollout_and_the_other_old_pod_serves(cluster, census, results):
     workload = results["bad-version"].result()
     assert (census.fewest_ready(workload), census.created(workload)) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "words"),
+    [("wrong", "WarmupFailed", 'its answer is "Lyon"'), ("slow", "TooSlow", "slower")],
+)
+def test_bad_release_is_rolled_back_and_no_user_meets_it(cluster, census, results, name, cause, words):
+    workload = results[name].result()
+    seen = workload.seen
+    assert (seen.rollback["cause"], seen.lost, seen.strangers) == (cause, [], set())
+    assert (census.fewest_ready(workload), seen.kept) == (1, 1)
+    assert words in workload.warning("RolledBack")
+
+
+def test_commands_roll_back_a_warm_version_and_repair_its_pod(cluster, census, results):
+    workload = results["by-hand"].result()
+    assert (census.fewest_ready(workload), census.created(workload)) == (1, 3)
+    assert [each["state"] for each in workload.get()["status"]["repairs"]] == ["Succeeded"]
+    assert workload.get()["spec"]["env"] == EDIT
 
 
 def test_budget_paces_a_drain_and_gives_way_when_a_pod_does_not_come_back(cluster, results):

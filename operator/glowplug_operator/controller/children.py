@@ -305,9 +305,9 @@ class Children:
         kind, child = child["kind"], _stamped(child)
         if kind in live and self._is_in_place(child, live[kind]):
             del self._failures[kind]
-            self.undone.found_in_place(kind, live[kind])
+            self.undone.found_in_place(kind, _comparable(live[kind], child))
             return None
-        before = live.get(kind)
+        before = _comparable(live[kind], child) if kind in live else None
         try:
             if kind == SERVICE and kind in live:
                 await self._patch(kind, live, edits.moved_port(live[kind], child))
@@ -326,5 +326,5 @@ class Children:
         del self._failures[kind]
         self._applied[kind] = _fingerprint(child, live[kind])
         is_unchanged = before is not None and _wants_no_change(before, child, was_applied=self._was_applied)
-        self.undone.applied(kind, before, live[kind], wants_no_change=is_unchanged)
+        self.undone.applied(kind, before, _comparable(live[kind], child), wants_no_change=is_unchanged)
         return None

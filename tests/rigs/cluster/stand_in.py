@@ -34,7 +34,7 @@ parser.add_argument("--start-seconds", type=float, default=0)
 parser.add_argument("--crash", help="the error with which the start fails")
 parser.add_argument("--die-when-asked", action="store_true", help="so that it crashes in its warm-up")
 parser.add_argument("--answer", default="!")
-parser.add_argument("--request-seconds", type=float, default=0, help="what an answer that is no stream takes")
+parser.add_argument("--step-seconds", type=float, default=0, help="for each token of a warm-up's answer")
 parser.add_argument("--hold-mib", type=int, default=0)
 parser.add_argument("--header", action="append", default=[], help="must equal the variable of its name")
 parser.add_argument("--import-seconds", type=float, default=0, help="in which it handles no SIGTERM")
@@ -134,7 +134,7 @@ class Handler(BaseHTTPRequestHandler):
         if args.die_when_asked:
             os._exit(1)
         worker.step(rows := rows_of(body))
-        time.sleep(args.request_seconds)
+        time.sleep(args.step_seconds * min(body.get("max_tokens", 1), 16))
         return self.answer(200, {"choices": [{"text": args.answer}], "usage": {"completion_tokens": rows}})
 
 

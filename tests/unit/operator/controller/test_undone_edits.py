@@ -33,6 +33,15 @@ async def test_event_names_the_field_and_not_its_value(world, field, value):
     assert ("777" in world.said["EditUndone"], "rollback" in world.said["EditUndone"]) == (False, False)
 
 
+async def test_reloaders_restart_is_not_taken_for_an_edit_at_the_next_release(world):
+    engine = world.objects["Deployment"]["spec"]["template"]["spec"]["containers"][0]
+    engine["env"].append({"name": "STAKATER_A_SECRET", "value": "1"})
+    await world.run(10)
+    world.edit(args=["--newer"])
+    await world.run(10)
+    assert "EditUndone" not in world.events
+
+
 async def test_deleted_child_is_announced(world):
     del world.objects["Service"]
     assert await world.run(10) == ["Service", "EditUndone"]
