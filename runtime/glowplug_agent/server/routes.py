@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from glowplug_agent.api import names
+from glowplug_agent.engine.load import LoadReader
 from glowplug_agent.lifecycle.agent import Agent
 from glowplug_agent.server.metrics import exposition
 from glowplug_agent.server.status import status_of
@@ -31,6 +32,8 @@ async def _one_answer(
 
 
 def _application(agent: Agent, transfers: Transfers) -> web.Application:
+    loads = LoadReader(agent.boots)
+
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -41,8 +44,11 @@ def _application(agent: Agent, transfers: Transfers) -> web.Application:
         return web.Response(status=200 if ready else 503, text=f"{agent.phase}: {agent.message}\n")
 
     async def status(request: web.Request) -> web.Response:
-        history = request.query.get("history") == "1"
-        return web.json_response(text=status_of(agent, history=history).model_dump_json())
+        # First, so that the rest is no older for the wait.
+        load = await loads.read() if request.query.get("load") == "1" else None
+        report = status_of(agent, history=request.query.get("history") == "1")
+        report.load = load
+        return web.json_response(text=report.model_dump_json())
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(
