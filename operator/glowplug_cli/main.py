@@ -10,6 +10,8 @@ from glowplug_cli.commands.completion import completion
 from glowplug_cli.commands.inject import inject
 from glowplug_cli.commands.operator import operator
 from glowplug_cli.commands.render import render
+from glowplug_cli.commands.repair import repair
+from glowplug_cli.commands.rollback import rollback
 from glowplug_cli.commands.run import agent, run
 from glowplug_cli.commands.status import status
 from glowplug_plugin import __version__
@@ -17,7 +19,7 @@ from glowplug_plugin import __version__
 
 @click.group(
     cls=errors.Group,
-    commands=[agent, check, completion, inject, operator, render, run, status],
+    commands=[agent, check, completion, inject, operator, render, repair, rollback, run, status],
     context_settings=errors.CONTEXT,
 )
 @click.version_option(__version__, prog_name="glowplug")
@@ -33,14 +35,17 @@ def main() -> None:
 
 
 def with_command(args: list[str]) -> list[str]:
-    """Puts `status` first in the kubectl plugin's arguments, unless they start with a command."""
+    """Puts the command first in the kubectl plugin's arguments. It is `status` if they name none."""
     if args and args[0] in (*main.commands, "-h", "--help", "--version"):
         return args
     # kubectl's users also put options first: `kubectl glowplug -n prod status`.
-    takes_value = {name for each in status.params if not getattr(each, "is_flag", True) for name in each.opts}
-    words = (at for at, word in enumerate(args) if word == "status" and args[at - 1] not in takes_value)
-    at = next(words, len(args))
-    return ["status", *args[:at], *args[at + 1 :]]
+    commands = {command.name: command for command in (status, repair, rollback)}
+    params = (each for command in commands.values() for each in command.params)
+    takes_value = {name for each in params if not getattr(each, "is_flag", True) for name in each.opts}
+    for at, word in enumerate(args):
+        if word in commands and args[at - 1] not in takes_value:
+            return [word, *args[:at], *args[at + 1 :]]
+    return ["status", *args]
 
 
 def kubectl_plugin() -> None:

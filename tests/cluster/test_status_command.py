@@ -60,4 +60,5 @@ def test_a_user_who_may_not_proxy_gets_the_verdict_and_a_note(cluster, shown, tm
     text = " ".join(status(cluster, "shown", "--kubeconfig", tmp_path / "config").split())
     assert "Drift Flushed" in text
     assert "`pods/proxy`" in text
+    assert text.count("glowplug repair shown -n default --action Rewarm --pod shown-") == 1
     assert "Warm-up" not in text

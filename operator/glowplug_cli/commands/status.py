@@ -1,24 +1,14 @@
 """`glowplug status`."""
 
-import re
-
 import click
 
-
-def _name(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str | None:
-    if value is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", value):
-        raise click.BadParameter(f"{value!r} should be a bare name in lower case, such as llama.")
-    return value
+from glowplug_cli import options
 
 
 @click.command()
-@click.argument("name", required=False, callback=_name)
-@click.option(
-    "--namespace", "-n", metavar="NAME", callback=_name, help="Where to look.  [default: the context's]"
-)
+@click.argument("name", required=False, callback=options.bare_name)
+@options.cluster
 @click.option("--all-namespaces", "-A", is_flag=True, help="Look in every namespace.")
-@click.option("--context", metavar="NAME", help="The kubeconfig's context.  [default: the current one]")
-@click.option("--kubeconfig", metavar="FILE", help="In place of KUBECONFIG and ~/.kube/config.")
 @click.option(
     "--output", "-o", type=click.Choice(["json", "wide"]), help="`wide` shows every step and every rank."
 )
@@ -37,7 +27,7 @@ def status(
     output: str | None,
     html: str | None,
 ) -> None:
-    """Show each pod's warm-up, memory and drift.
+    """Show each pod's warm-up, load, memory and drift, sick pods first.
 
     NAME is a VLLMDeployment, an injected workload or one pod. The agents are read through the API server,
     with your own credentials. Nothing is changed.

@@ -16,7 +16,7 @@ from glowplug_agent.api.status import (
 )
 from glowplug_agent.api.status import Status as Report
 from glowplug_agent.warmup.messages import size as size
-from glowplug_cli.status.model import Drift, LastRepair, Overview, PodView, Workload
+from glowplug_cli.status.model import Drift, LastRepair, Overview, PodView, RequestView, Workload
 from glowplug_operator.api.types import Condition
 
 Tone = Literal["good", "warn", "bad", "quiet"]
@@ -153,6 +153,44 @@ def drift_message(pod: PodView) -> str:
     """Returns the drift message without the pod's name, which is shown above it."""
     rest = pod.drift.message.removeprefix(f"Pod {pod.name}").lstrip(", ") if pod.drift else ""
     return rest[:1].upper() + rest[1:]
+
+
+def next_command(command: str | None, *shown: str) -> str:
+    """Returns the command, unless a message that is shown already gives one of its kind."""
+    if command is None:
+        return ""
+    kind = " ".join(command.split()[:2])
+    return "" if any(f"`{kind} " in message for message in shown) else command
+
+
+def drift_command(pod: PodView) -> str:
+    """Returns the repair command for a drifting pod, unless it is shown elsewhere or under way."""
+    if pod.drift is None or (pod.last_repair and pod.last_repair.state == "Running"):
+        return ""
+    return next_command(pod.drift.command, pod.drift.message)
+
+
+def rollback_facts(workload: Workload, now: datetime) -> str:
+    """Describes a rollback, without what its condition says above it."""
+    if (rollback := workload.rollback) is None:
+        return ""
+    shown = [each.message for each in troubles(workload)]
+    state = "Complete" if rollback.state == "RolledBack" else "Under way"
+    ago = seconds((now - rollback.started_at).total_seconds())
+    sentences = [
+        f"{state}, begun {ago} ago ({rollback.cause}).",
+        "" if any(rollback.message in each for each in shown) else rollback.message,
+        "To make it last, apply the previous spec.",
+    ]
+    if command := next_command(rollback.command, *shown):
+        sentences.append(f"To try the present one again, run `{command}`.")
+    return " ".join(filter(None, sentences))
+
+
+def request_facts(request: RequestView) -> str:
+    state, undo = ("waits", "withdraw") if request.state == "Waiting" else ("was refused", "clear")
+    asked = f"{request.annotation}={request.text}"
+    return f"{asked} {state}. {request.message} To {undo} it, run `{request.command}`."
 
 
 def repair_facts(repair: LastRepair, now: datetime) -> str:

@@ -5,18 +5,25 @@ import contextlib
 from datetime import UTC, datetime
 
 from glowplug_agent.api.status import Status as Report
-from glowplug_cli.status import views
+from glowplug_cli.status import urgency, views
 from glowplug_cli.status.model import Overview
 from glowplug_cli.status.reader import Reader, ReadError
 from glowplug_operator.api import names
 from glowplug_operator.api.types import Json
-from glowplug_operator.kube.credentials import LoginError, log_in
+from glowplug_operator.kube.credentials import Login, LoginError, log_in
 
 NO_PROXY = (
     "You may not read the agents, so warm-ups and memory are missing. Ask for the right to `get` "
     "`pods/proxy`, or use `kubectl port-forward POD 9480` and read /status."
 )
 NO_RESOURCES = f"You may not list {names.PLURAL}, so their conditions and drift thresholds are missing."
+
+
+async def login_of(kubeconfig: str | None, context: str | None) -> Login:
+    try:
+        return await log_in(kubeconfig, context)
+    except LoginError as error:
+        raise ReadError(str(error)) from None
 
 
 async def _resources(reader: Reader, namespace: str | None, notes: list[str]) -> list[Json]:
@@ -49,18 +56,34 @@ async def _report(reader: Reader, pod: Json) -> Report | ReadError | None:
         return error
 
 
+async def groups_of(
+    reader: Reader, namespace: str | None, name: str | None, notes: list[str]
+) -> list[views.Group]:
+    """Returns the workloads with their pods. What cannot be read is added to `notes`."""
+    pods = await _pods(reader, namespace)
+    return views.group(await _resources(reader, namespace, notes), pods, name)
+
+
+async def reports_of(reader: Reader, pods: list[Json], notes: list[str]) -> dict[str, Report | str]:
+    """Returns, by pod UID, the agent's report or why there is none."""
+    answers = await asyncio.gather(*(_report(reader, pod) for pod in pods))
+    if any(isinstance(answer, ReadError) and answer.code == 403 for answer in answers):
+        notes.append(NO_PROXY)
+    return {
+        pod["metadata"]["uid"]: str(answer) if isinstance(answer, ReadError) else answer
+        for pod, answer in zip(pods, answers, strict=True)
+        if answer
+    }
+
+
 async def overview(
     kubeconfig: str | None, context: str | None, namespace: str | None, everywhere: bool, name: str | None
 ) -> Overview:
-    try:
-        login = await log_in(kubeconfig, context)
-    except LoginError as error:
-        raise ReadError(str(error)) from None
+    login = await login_of(kubeconfig, context)
     namespace = None if everywhere else namespace or login.namespace
     notes: list[str] = []
     async with contextlib.aclosing(Reader(login)) as reader:
-        pods = await _pods(reader, namespace)
-        groups = views.group(await _resources(reader, namespace, notes), pods, name)
+        groups = await groups_of(reader, namespace, name, notes)
         if name and not groups:
             where = (
                 f"namespace {namespace}. Try -n or -A"
@@ -70,15 +93,7 @@ async def overview(
             raise ReadError(
                 f"No VLLMDeployment, injected workload or pod of theirs is named {name} in {where}."
             )
-        pods = [pod for group in groups for pod in group.pods]
-        answers = await asyncio.gather(*(_report(reader, pod) for pod in pods))
-    if any(isinstance(answer, ReadError) and answer.code == 403 for answer in answers):
-        notes.append(NO_PROXY)
-    reports = {
-        pod["metadata"]["uid"]: str(answer) if isinstance(answer, ReadError) else answer
-        for pod, answer in zip(pods, answers, strict=True)
-        if answer
-    }
+        reports = await reports_of(reader, [pod for group in groups for pod in group.pods], notes)
     now = datetime.now(UTC).replace(microsecond=0)
-    workloads = [views.workload(group, reports, now) for group in groups]
+    workloads = sorted((views.workload(group, reports, now) for group in groups), key=urgency.of_workload)
     return Overview(context=login.context, namespace=namespace, time=now, notes=notes, workloads=workloads)

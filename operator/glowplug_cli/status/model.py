@@ -15,6 +15,8 @@ class Drift(Model):
     status: Literal["True", "False", "Unknown"]
     reason: str
     message: str
+    # The `glowplug repair` command for the verdict. An injected pod has none.
+    command: str | None = None
 
 
 class LastRepair(Model):
@@ -49,6 +51,30 @@ class PodView(Model):
     agent: Report | None = None
 
 
+class RollbackView(Model):
+    # `RolledBack` once all the pods run the earlier version and serve.
+    state: Literal["RollingBack", "RolledBack"]
+    cause: str
+    message: str
+    # The hashes of the spec's template, and of the one that runs in its place.
+    failed: str
+    to: str
+    started_at: AwareDatetime
+    # The command that tries the spec again.
+    command: str
+
+
+class RequestView(Model):
+    """A request in an annotation that was refused, or has to wait."""
+
+    annotation: str
+    text: str
+    state: Literal["Refused", "Waiting"]
+    message: str
+    # The command that removes the annotation.
+    command: str
+
+
 class Workload(Model):
     namespace: str
     name: str
@@ -58,6 +84,8 @@ class Workload(Model):
     replicas: int | None = None
     conditions: list[Condition] = Field(default_factory=list)
     warnings: list[Notice] = Field(default_factory=list)
+    rollback: RollbackView | None = None
+    requests: list[RequestView] = Field(default_factory=list)
     pods: list[PodView] = Field(default_factory=list)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jinja2
 
-from glowplug_cli.status import figures, start
+from glowplug_cli.status import figures, serving, start
 from glowplug_cli.status.figures import Course
 from glowplug_cli.status.model import Overview
 from glowplug_plugin import __version__
@@ -62,7 +62,7 @@ def plot(course: Course) -> Plot:
 
 def _with_code(text: str) -> list[tuple[bool, str]]:
     """Splits a message into pieces, and marks those to show as code: flags, and text in backticks."""
-    pieces = re.split(r"(`[^`]{1,80}`|(?<= )--[a-z][-a-z]+)", text)
+    pieces = re.split(r"(`[^`]{1,400}`|(?<= )--[a-z][-a-z]+)", text)
     return [(bool(at % 2), piece.strip("`") if at % 2 else piece) for at, piece in enumerate(pieces)]
 
 
@@ -76,5 +76,5 @@ def render(overview: Overview) -> str:
     )
     templates.filters["with_code"] = _with_code
     return templates.get_template("page.html").render(
-        overview=overview, f=figures, plot=plot, start_lines=start.lines, version=__version__
+        overview=overview, f=figures, plot=plot, serving=serving, start_lines=start.lines, version=__version__
     )

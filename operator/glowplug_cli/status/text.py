@@ -10,7 +10,7 @@ from rich.text import Text
 
 from glowplug_agent.api.status import Status as Report
 from glowplug_agent.api.status import StepReport, Worker
-from glowplug_cli.status import figures, start
+from glowplug_cli.status import figures, serving, start
 from glowplug_cli.status.figures import Course, Part, size
 from glowplug_cli.status.model import Overview, PodView, Workload
 
@@ -110,7 +110,7 @@ class _Screen:
 
     def _measured(self, report: Report) -> Iterator[Row]:
         yield from (("Warning", Text(problem, "yellow")) for problem in figures.problems(report))
-        for line in start.lines(report):
+        for line in (*serving.lines(report), *start.lines(report)):
             yield line.label, Text(line.text, "yellow" if line.is_warning else "")
         if report.warmup:
             yield "Warm-up", figures.warmup_summary(report.warmup)
@@ -131,6 +131,8 @@ class _Screen:
             verdict = (pod.drift.reason, _STYLES[figures.drift_tone(pod.drift)])
             why = figures.drift_message(pod)
             yield "Drift", Text.assemble(verdict, why and f". {why}")
+        if command := figures.drift_command(pod):
+            yield "Remedy", Text(command, "cyan")
         if pod.last_repair:
             style = "red" if pod.last_repair.state == "Failed" else ""
             yield "Repair", Text(figures.repair_facts(pod.last_repair, self._now), style)
@@ -155,6 +157,9 @@ class _Screen:
             (figures.condition_name(each), f"{each.reason}. {each.message}")
             for each in figures.troubles(workload)
         ]
+        if rollback := figures.rollback_facts(workload, self._now):
+            rows.append(("Rollback", rollback))
+        rows += [("Request", Text(figures.request_facts(each), "yellow")) for each in workload.requests]
         self._print(rows + [("Warning", Text(each.message, "yellow")) for each in workload.warnings], 2)
         for pod in workload.pods:
             facts = (", ".join(figures.pod_facts(pod, self._now)), "dim")

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from glowplug_agent.api.status import Status as Report
-from glowplug_cli.status import advice
+from glowplug_cli.status import advice, remedies, requests, urgency
 from glowplug_cli.status.model import Drift, LastRepair, PodView, Workload
 from glowplug_operator.api import names
 from glowplug_operator.api.types import DriftSpec, Json, Notice, Status
@@ -161,6 +161,13 @@ def workload(group: Group, answers: Mapping[str, Report | str], now: datetime) -
     status, policy = _state(group.resource)
     spec = group.resource.get("spec", {})
     views = [_pod(raw, answers.get(raw["metadata"]["uid"]), status, policy, now) for raw in group.pods]
+    if group.resource:
+        # The status counts the pods that `group` lacks when the user named only one.
+        serving = max(status.ready_replicas, sum(view.ready for view in views))
+        for view in views:
+            if view.drift and view.drift.status == "True":
+                action = remedies.mildest(view.drift.reason, view.last_repair, serving)[0]
+                view.drift.command = remedies.repair_command(group.namespace, group.name, action, view.name)
     served = (name for view in views if view.agent and view.agent.engine for name in view.agent.engine.models)
     return Workload(
         namespace=group.namespace,
@@ -170,5 +177,7 @@ def workload(group: Group, answers: Mapping[str, Report | str], now: datetime) -
         replicas=spec.get("replicas"),
         conditions=status.conditions,
         warnings=_warnings(group, answers, status, now),
-        pods=views,
+        rollback=requests.rollback(status, spec.get("replicas", 1), group.namespace, group.name),
+        requests=requests.held(status, group.namespace, group.name),
+        pods=sorted(views, key=urgency.of_pod),
     )

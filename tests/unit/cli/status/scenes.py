@@ -18,6 +18,8 @@ from glowplug_operator.api import names
 from tests.unit.operator import fleet
 
 MIB, GIB = 1 << 20, 1 << 30
+ROLLBACK = {"failed": "bad", "to": "good", "cause": "WarmupFailed", "message": "It answered wrongly."}
+ROLLBACK |= {"startedAt": "2026-01-01T00:00:00Z", "specHash": "s"}
 
 
 def gpu(kv=59, cached=2.25, outside=1, peak=1.75, problem="", rank=0, counts=None, host=None, **fields):

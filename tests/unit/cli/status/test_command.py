@@ -35,7 +35,7 @@ class Api:
         if request.headers.get("Authorization") != f"Bearer {TOKEN}":
             return web.json_response({"message": "Unauthorized"}, status=401)
         if proxied := re.search(r"/pods/(.+):9480/proxy/status$", request.path):
-            assert request.query["history"] == "1"
+            assert dict(request.query) == {"history": "1", "load": "1"}
             agent = self.agents[proxied[1]]
             if agent is None:
                 await asyncio.Event().wait()
@@ -182,7 +182,7 @@ def test_injected_workload_whose_pods_are_evicted_says_why(api):
         pod("mine-b", **injected, podIP=None, conditions=[]),
         pod("gone-a", "gone", phase="Failed", reason="Evicted", message=why),
     ]
-    assert list(pods()) == ["llama-a", "mine-b"]
+    assert list(pods()) == ["mine-b", "llama-a"]
     shown = words()
     assert f"Warning Pod mine-a was evicted: {why}" in shown
     assert "limit in the pod template" in shown

@@ -1,0 +1,1 @@
+"""`glowplug repair` and `glowplug rollback`: both annotate a resource, and follow its status."""

@@ -1,0 +1,29 @@
+"""Chooses the repair to advise for a verdict. `glowplug repair` makes the same choice."""
+
+from glowplug_cli.status.model import LastRepair
+from glowplug_operator.api import names
+from glowplug_operator.api.types import Action
+from glowplug_operator.policy.drift.verdicts import CACHE_VERDICTS
+
+
+def fresh_start(serving: int) -> Action:
+    """Returns the repair that gives a pod a new engine. A Restart of the last Ready pod would be held."""
+    return Action.RESTART if serving > 1 else Action.REPLACE
+
+
+def mildest(verdict: str, last: LastRepair | None, serving: int) -> tuple[Action, str]:
+    """Returns the mildest repair that can help one of `serving` Ready pods, and the reason as a sentence."""
+    if verdict not in CACHE_VERDICTS:
+        why = "A Rewarm cannot help with that"
+    elif last and (last.action, last.state) == (Action.REWARM, "Failed"):
+        why = "Its last Rewarm failed"
+    else:
+        return Action.REWARM, "A Rewarm is the mildest repair that helps."
+    action = fresh_start(serving)
+    return action, why + (
+        ", and a Restart would stop the only Ready pod." if action is Action.REPLACE else "."
+    )
+
+
+def repair_command(namespace: str, name: str, action: Action, pod: str) -> str:
+    return names.command("repair", namespace, name, "--action", action, "--pod", pod).strip("`")
