@@ -92,7 +92,7 @@ test-gpu-engine: setup ## The warm-up and flat memory on a real GPU, with the `v
 # GPU=real uses the `vllm` on PATH and the machine's own GPU.
 GPU ?= pretend
 
-bench: bench-startup bench-models bench-strategies bench-cost bench-rewarm bench-first-request bench-drift bench-scale bench-check bench-help bench-stop bench-transfer ## Run every benchmark
+bench: bench-startup bench-models bench-strategies bench-cost bench-rewarm bench-first-request bench-drift bench-scale bench-check bench-help bench-stop bench-transfer bench-gate ## Run every benchmark
 
 bench-startup: rig-gpu ## Time to Ready of stock, a first and a second pod: make bench-startup PARTS="stock second"
 	$(BIN)/python -m benchmarks.startup $(PARTS)
@@ -130,13 +130,16 @@ bench-stop: rig-cpu ## How soon pods are gone that are deleted as they start: ma
 bench-transfer: setup ## What handing on a cache of 1 GiB costs the agents and the donor's users
 	$(BIN)/python -m benchmarks.transfer
 
+bench-gate: rig-cpu ## Identical and slower versions against a 30% speed gate, on CPU vLLM: make bench-gate N=20
+	$(BIN)/python -u -m benchmarks.gate --runs $(or $(N),20)
+
 soak: rig-gpu ## Twenty minutes of healthy traffic, in which no verdict may appear
 	$(BIN)/python -m benchmarks.soak
 
 chaos: setup ## Fifteen minutes of seeded faults under streaming traffic: make chaos SEED=1
 	$(BIN)/python -m benchmarks.chaos --seed $(or $(SEED),1)
 
-.PHONY: bench-startup bench-models bench-drift bench-scale bench-check bench-help bench-stop bench-transfer soak chaos
+.PHONY: bench-startup bench-models bench-drift bench-scale bench-check bench-help bench-stop bench-transfer bench-gate soak chaos
 .PHONY: test-slow test-gpu test-gpu-engine bench bench-strategies bench-cost bench-rewarm bench-first-request
 .PHONY: help setup lock rig-cpu rig-gpu test test-lane-engine test-lane-local test-lane-cluster check format test-unit test-unit-py313 test-engine
 

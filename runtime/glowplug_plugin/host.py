@@ -1,4 +1,4 @@
-"""Host memory, of this process and of its container's control group, and that group's CPU limit."""
+"""Host memory, of this process and of its container's control group, and the CPU's model and limit."""
 
 import functools
 import os
@@ -39,6 +39,17 @@ def cpu_limit(root: Path = Path("/")) -> float | None:
     except (OSError, KeyError, ValueError):
         return None
     return quota / period if quota > 0 else None
+
+
+def cpu_model(root: Path = Path("/")) -> str:
+    """The processor's name. An ARM kernel gives only the numbers of its maker and its design."""
+    try:
+        lines = (root / "proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except (OSError, ValueError):
+        return ""
+    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    numbers = [f"{name} {fields[name]}" for name in ("CPU implementer", "CPU part") if name in fields]
+    return fields.get("model name") or ", ".join(numbers)
 
 
 @functools.cache

@@ -164,6 +164,13 @@ def device_of(worker: Any) -> Any:
     return worker.model_runner.device
 
 
+def accelerator_name(worker: Any) -> str:
+    """The device's model, if torch tells it. Unlike NVML's name, torch's also tells a MIG slice's size."""
+    device = device_of(worker)
+    ask = getattr(getattr(sys.modules.get("torch"), device.type, None), "get_device_name", None)
+    return str(ask(device)) if ask else ""
+
+
 def output_streams(worker: Any) -> list[Any]:
     """The streams on which results are copied out. Prompt logprobs of mixed widths allocate there."""
     names = ("output_copy_stream", "async_output_copy_stream")

@@ -119,6 +119,10 @@ class Worker(Reporter):
     def _ended(self, stage: str) -> None:
         self._times.setdefault(stage, host.uptime())
 
+    def _device_name(self) -> str:
+        is_cpu = vllm_hooks.device_of(self._worker).type == "cpu"
+        return host.cpu_model() if is_cpu else vllm_hooks.accelerator_name(self._worker)
+
     def _captured(self, *_: Any) -> None:
         """Starts reporting. Any earlier, a CUDA call from our thread could spoil a graph's capture."""
         if self._facts:
@@ -127,6 +131,7 @@ class Worker(Reporter):
             return
         worker = self._worker
         self._facts = vllm_hooks.worker_facts(worker)
+        self._facts["device_name"] = safe_hooks.attempt("device name", self._device_name) or ""
         safe_hooks.attempt("clock", self._ended, "capture")
         if self._allocator:
             peak = self._facts["engine_peak_bytes"]

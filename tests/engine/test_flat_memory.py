@@ -97,9 +97,18 @@ class TestDefaultFlags:
         assert set(passed) == {
             *("engine", "completions", "chat", "streaming", "logprobs", "json-schema", "responses"),
             *("messages", "sampler-kernels", "logprob-token-ids", "prefill-sizes", "long-prompt"),
-            *("full-context", "prompt-logprobs", "full-batch", "arena", "verify"),
+            *("full-context", "prompt-logprobs", "full-batch", "arena", "verify", "speed"),
         }
         assert all(step["tokens"] and "refused" not in step["detail"] for step in list(passed.values())[1:])
+
+    def test_speed_probe_times_three_parts_and_compiles_and_allocates_nothing(self, engine):
+        status = engine.status()
+        step, speed = steps_of(status)["speed"], status["speed"]
+        print(step, speed)
+        assert (step["compiles"], "device allocation" in step["detail"]) == (0, False)
+        assert speed["device"].startswith("NVIDIA")
+        sizes = {timing["name"]: timing["size"] for timing in speed["timings"]}
+        assert sizes == {"prefill": 1024, "decode": 16, "batch": 256}
 
     def test_memory_split_and_start_up_times_agree_with_vllms_log(self, engine):
         assert_split_agrees_with_the_log(engine)

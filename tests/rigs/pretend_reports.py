@@ -1,6 +1,7 @@
 """What the plugin would report of a small healthy engine. Both stand-in engines start from these."""
 
 MIB = 1 << 20
+DEVICE = "Simulated GPU"
 LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "max_logprobs": 2, "vocab_size": 1000}
 ALLOCATOR = dict.fromkeys(("device_allocs", "device_frees", "large_segments", "retries", "ooms"), 0) | {
     "reserved_bytes": 1000 * MIB,
@@ -34,6 +35,7 @@ def worker(rank=0):
         "engine": 0,
         "rank": rank,
         "device": f"cuda:{rank}",
+        "device_name": DEVICE,
         "graphs": "Captured",
         "limits": LIMITS,
         **dict.fromkeys(("steps", "largest_batch", "batch_since_mark", "flushes", "compiles", "arenas"), 0),

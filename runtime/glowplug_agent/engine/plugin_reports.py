@@ -199,6 +199,8 @@ class WorkerReport(Envelope, _WithCommand):
     room_bytes: int | None
     sample: Sample
     steps: int = 0
+    # The model of its GPU or CPU. Empty if it is not known.
+    device_name: str = ""
     # During a sweep: the largest step of the warm-up's requests alone, and the steps shared with others.
     own_batch_since_mark: int = 0
     shared_steps: int = 0

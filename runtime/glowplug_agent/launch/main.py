@@ -48,7 +48,7 @@ async def running_agent(
             raise InputError(f"Cannot use the folder {shared}: {error.strerror or error}.") from None
         stack.callback(processes.close)
         boots = Boots(processes, fallback, headers)
-        agent = Agent(processes, boots, config, shared, caches)
+        agent = Agent(processes, boots, config, shared, caches, siblings_file)
         try:
             await stack.enter_async_context(serving(agent, host, port))
         except OSError as error:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glowplug_agent.api import names
-from glowplug_agent.api.config import AgentConfig
+from glowplug_agent.api.config import AgentConfig, Step
+from glowplug_agent.api.speed import Gate
 from glowplug_agent.api.status import Phase
 from glowplug_agent.api.unwarmable import Obstacle
+from glowplug_agent.caches.annotation import read_siblings
 from glowplug_agent.caches.exchange import EngineState, Exchange
 from glowplug_agent.engine import startup
 from glowplug_agent.engine.discovery import Boot, Boots
@@ -94,13 +96,15 @@ class Agent:
         config: AgentConfig,
         shared: Path,
         caches: Exchange | None = None,
+        siblings_file: Path | None = None,
     ) -> None:
         self.members, self.boots, self.health = members, boots, Health(boots)
         self.caches = caches or Exchange(shared, None, names.PORT, members, observe_only=config.observe_only)
         self._config, self._observe_only = config.warmup, config.observe_only
         self._record_file = shared / names.STATE_FILE
         self.record = Record.load(self._record_file)
-        self.journal = Journal.load(shared / names.JOURNAL_FILE)
+        self._journal_file, self._siblings_file = shared / names.JOURNAL_FILE, siblings_file
+        self.journal = Journal.load(self._journal_file)
         self.warmup: WarmupRun | None = None
         # Why the pod is out of the Service for the moment. The journal's `leave` is for good.
         self.hold = ""
@@ -161,7 +165,9 @@ class Agent:
         facts = self.facts
         phase = phase_of(facts, self.record)
         alive = engine_is_whole(facts, self.record) and not self.members.last_crash
-        serves = self._config.on_failure == "Serve" and alive and not facts.unwarmable
+        serves = (
+            self._config.on_failure == "Serve" and alive and not (facts.unwarmable or self.record.held_by)
+        )
         return phase in (Phase.WARM, Phase.OBSERVING) or (phase is Phase.FAILED and serves)
 
     def answer_probe(self, *, from_kubelet: bool) -> bool:
@@ -220,6 +226,9 @@ class Agent:
         shown = None
         while True:
             phase, boot = self.phase, self.boots.current()
+            if self.ready and not self.journal.was_ready:
+                self.journal.was_ready = True
+                self.journal.save(self._journal_file)
             if phase is not shown:
                 shown = phase
                 level = logging.ERROR if phase is Phase.FAILED else logging.INFO
@@ -253,9 +262,20 @@ class Agent:
             )
             self.take_baselines()
 
+    def _gate(self) -> Gate | None:
+        """What the pod's annotation says now. No limit holds for a pod that has been Ready."""
+        siblings = read_siblings(self._siblings_file)
+        gate = siblings.gate if siblings else None
+        return (
+            gate.model_copy(update={"max_slowdown_percent": None})
+            if gate and self.journal.was_ready
+            else gate
+        )
+
     def _worth_another_try(self) -> bool:
         due = time.monotonic() - self._last_try > self._retry_pause
         edited = self._requests_version() != self._requests_read
+        edited |= bool(self.record.held_by and self.record.held_by != self._gate())
         facts = self.facts
         return (
             (due or edited)
@@ -286,7 +306,9 @@ class Agent:
         interruptions, processes.last_crash = processes.interruptions, ""
         earlier = self.record if self.record.boot == boot.id and not self.record.failure else None
         self._requests_read, fatal = self._requests_version(), self._fatal_steps(boot)
-        self.warmup = run = WarmupRun(boot, processes, self._config, after_flush=bool(earlier), fatal=fatal)
+        self.warmup = run = WarmupRun(
+            boot, processes, self._config, after_flush=bool(earlier), fatal=fatal, read_gate=self._gate
+        )
 
         def engine_stopped() -> bool:
             now = self.facts
@@ -332,13 +354,19 @@ class Agent:
             again = {step.name: step for step in report.steps}
             steps = [again.get(step.name, step) for step in earlier.report.steps]
             report = report.model_copy(update={"steps": steps})
-        serves, marks = not failure or self._config.on_failure == "Serve", self.record.compiles
+        # Under `Block`, any other failure keeps the pod unready by itself.
+        serves, held = not failure or self._config.on_failure == "Serve", run.speed.failure
+        if serves and not earlier and Step.SPEED not in self._config.skip:
+            held = run.speed.holding_failure(failure)
+        serves, marks = serves and not held, self.record.compiles
         compiles = {w.id: marks.get(w.id, w.compiles) for w in workers if serves or w.id in marks}
         return Record(
             boot=facts.boot or "",
             members=facts.members,
             flushes=facts.flushes,
-            failure=failure,
+            failure=held or failure,
+            held_by=run.speed.gate if held else None,
+            speed=earlier.speed if earlier else run.speed.report,
             had_no_work=run.had_no_work or bool(earlier and earlier.had_no_work),
             engine=run.engine.summary() if run.engine else None,
             report=report,

@@ -8,6 +8,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
+from glowplug_agent.api.speed import Gate, SpeedReport
 from glowplug_agent.api.status import EngineSummary, Receipt, Sample, WarmupReport
 
 log = logging.getLogger("glowplug")
@@ -46,6 +47,9 @@ class Record(Stored):
     engine: EngineSummary | None = None
     report: WarmupReport | None = None
     ended_at: float | None = None
+    speed: SpeedReport | None = None
+    # The gate that keeps the pod unready whatever `onFailure` says, since it is too slow or was not timed.
+    held_by: Gate | None = None
     # By worker id. Compiles are counted from the boot's first warm-up, so that their counter never falls.
     baselines: dict[str, Sample] = Field(default_factory=dict)
     first_baselines: dict[str, Sample] = Field(default_factory=dict)
@@ -72,4 +76,6 @@ class Journal(Stored):
     ordered_at: float = Field(default_factory=time.time)
     ended: dict[str, int] = Field(default_factory=dict)
     hangs: int = 0
+    # From then on no limit on its speed holds.
+    was_ready: bool = False
     leave: Leave | None = None

@@ -212,6 +212,12 @@ PER_POD: list[Family[Status]] = [
         "When the latest warm-up ended. A wake moves it, and a Rewarm does not.",
         _at("warmed_at"),
     ),
+    Family(
+        "speed_probe_duration_seconds",
+        "The fastest run of each part of the speed probe, such as `prefill`, `decode` and `batch`.",
+        lambda status: {(part.name,): part.seconds for part in status.speed.timings} if status.speed else {},
+        ("part",),
+    ),
     Family("warmup_warnings", "Things that the warm-up could not do or prove.", lambda s: len(s.warnings)),
     Family("plugin_errors", "Places in the plugin that have had an error.", lambda s: len(s.plugin_errors)),
     Family(

@@ -33,6 +33,9 @@ def status_of(agent: Agent, *, history: bool = False) -> Status:
     )
     for worker, report in zip(status.workers, agent.members.workers, strict=True):
         worker.history = agent.lookout.history(report.id, time.monotonic()) if history else []
+    # The figures outlast a sleep, after which only the last steps run again.
+    if boot == agent.record.boot or phase is Phase.FAILED:
+        status.speed = agent.record.speed
     if run := agent.warmup:
         status.engine, status.warmup = run.engine.summary() if run.engine else None, run.progress.report
     elif boot == agent.record.boot or phase is Phase.FAILED:

@@ -1,9 +1,12 @@
 """The parts of a plan: steps, and the actions that say how a step's requests are sent."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from glowplug_agent.engine.http import Request, RequestError
+
+# vLLM limits the prompts of one request, and parses them on its event loop.
+PROMPTS_PER_REQUEST = 256
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,16 @@ class Batch:
     size: int
     bulk: Request
     beside: Request | None = None
+
+    def requests(self, length: int, sequences_per_request: int) -> Iterator[Request]:
+        """The copies of `bulk` in as few requests as the server takes, with answers of `length` tokens."""
+        count, body = self.size - bool(self.beside), self.bulk.body
+        most = min(PROMPTS_PER_REQUEST, sequences_per_request)
+        for start in range(0, count, most):
+            rows = min(most, count - start)
+            # A chat has one prompt, but can ask for many answers.
+            copies = {"prompt": [body["prompt"]] * rows} if "prompt" in body else {"n": rows}
+            yield replace(self.bulk, body={**body, **copies, "max_tokens": length})
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ AUDIO_REMEDY = (
     "vLLM says that when its image has no audio decoder. Use an image with the audio extra "
     "(`pip install 'vllm[audio]'`)"
 )
+_RESTART = "(for a VLLMDeployment: `glowplug repair NAME --action Restart --pod POD`)"
 _NO_DECODER = re.compile(r"Invalid or unsupported audio file|install vllm\[audio\]")
 
 
@@ -66,7 +67,7 @@ def arena_problem(laid: ArenaReport) -> str:
     if laid.pinned:
         return (
             f"A live tensor splits the arena: its largest free block is {size(laid.size_bytes)} and a step "
-            f"needs {size(laid.peak_bytes)}. Restart the engine if its memory grows."
+            f"needs {size(laid.peak_bytes)}. If its memory grows, restart the engine {_RESTART}."
         )
     got, wanted = size(laid.size_bytes), size(laid.wanted_bytes)
     return f"There was room for {got} of an arena of {wanted}. {MEMORY_REMEDY}"
@@ -111,7 +112,7 @@ def no_route(refusal: RequestError) -> str:
 def other_adapter(name: str) -> str:
     return (
         f"The adapter `{name}` was loaded from another path before, and stays so. Set `load_inplace: true` "
-        "in the request, or restart the pod."
+        f"in the request, or restart the engine {_RESTART}."
     )
 
 

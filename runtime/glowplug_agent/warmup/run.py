@@ -1,4 +1,4 @@
-"""Runs one warm-up: inspects the engine, sends the plan's steps, allocates the arena, and verifies."""
+"""Runs one warm-up: inspects the engine, sends the plan, allocates the arena, verifies, and times."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,13 @@ from functools import partial
 
 from glowplug_agent.api.config import Step, Warmup
 from glowplug_agent.api.errors import InputError
+from glowplug_agent.api.speed import Gate
 from glowplug_agent.api.status import Outcome, StepReport
 from glowplug_agent.engine.discovery import Boot
 from glowplug_agent.engine.http import Client, Request, RequestError
 from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.engine.requests import first_accepted
-from glowplug_agent.warmup import messages, negotiation, user_plan
+from glowplug_agent.warmup import messages, negotiation, speed_plan, user_plan
 from glowplug_agent.warmup.actions import PlannedStep
 from glowplug_agent.warmup.engine import Engine, learn, ranks_of, relearn_adapters
 from glowplug_agent.warmup.plan import SKIPPED_BY_USER, USER_STEP, plan, repeats, smallest
@@ -21,6 +22,7 @@ from glowplug_agent.warmup.probe_request import probe_request_for
 from glowplug_agent.warmup.progress import ENGINE_STEP, Progress
 from glowplug_agent.warmup.records import Records
 from glowplug_agent.warmup.sender import Sender
+from glowplug_agent.warmup.speed import SpeedProbe
 from glowplug_agent.warmup.user_requests import load_requests
 from glowplug_agent.warmup.verify import Exploring, Proof
 
@@ -32,6 +34,7 @@ DYING_SECONDS = 1.5
 OUTSIDE_TRAFFIC_SHARE = 1 / 8
 # The share of the remaining time that `verify` may spend on new traffic.
 EXPLORING_SHARE = 1 / 8
+_FATAL = "It was left out, since vLLM stopped in it when it last started."
 
 
 class WarmupError(Exception):
@@ -42,7 +45,8 @@ class WarmupRun:
     """One warm-up of one boot.
 
     With `after_flush`, only `arena` and `verify` run: a sleep empties torch's cache, but keeps the compiled
-    kernels. `fatal` names the steps that vLLM died in when it last started.
+    kernels. `fatal` names the steps that vLLM died in when it last started. `read_gate` returns what the
+    pod's speed is compared with.
     """
 
     def __init__(
@@ -53,13 +57,14 @@ class WarmupRun:
         *,
         after_flush: bool,
         fatal: Collection[str],
+        read_gate: Callable[[], Gate | None] = lambda: None,
     ) -> None:
         self._boot, self._processes, self._config = boot, members, config
         self._after_flush = after_flush
         # A pod that will serve whatever happens gets all of the warm-up that it can take.
         self._serves_anyway = config.on_failure == "Serve"
-        # No pod needs the records, so any pod goes without them if they killed vLLM.
-        self._fatal = fatal if self._serves_anyway else {*fatal} & {Step.RECORDED_KERNELS}
+        # No pod needs the records or its own figures, so any pod goes without them if they killed vLLM.
+        self._fatal = fatal if self._serves_anyway else {*fatal} & {Step.RECORDED_KERNELS, Step.SPEED}
         # After a death the records are read only in their own step, so that a second one names the cause.
         self._loads_early = not (fatal or after_flush)
         self._failures: list[str] = []
@@ -73,6 +78,8 @@ class WarmupRun:
         self.progress = Progress(members)
         self._ranks = ranks_of(members, boot.settings)
         self._records = Records(members, self.progress, config, self._ranks)
+        self._sender: Sender | None = None
+        self.speed = SpeedProbe(members, self.progress, read_gate)
         self.engine: Engine | None = None
         # True if no step fits the model, or all that do are skipped. It may serve, but it is not warm.
         self.had_no_work = False
@@ -90,6 +97,9 @@ class WarmupRun:
                 await self._allocate_arena_anyway()
             except RequestError as error:
                 self._failures.append(messages.request_failed(self.progress.step.name, error))
+            # It keeps its own time, so that it cannot time out a pod that is warm.
+            if not self._after_flush and (self._serves_anyway or not self._failures):
+                await self._time_speed()
         if self._failures:
             raise WarmupError(self._failures[0])
         if not self._after_flush:
@@ -102,6 +112,28 @@ class WarmupRun:
                 async with asyncio.timeout(LAST_SECONDS):
                     await self._measured_step(Step.ARENA, self._prove().arena)
 
+    async def _time_speed(self) -> None:
+        engine, sender, speed, skip = self.engine, self._sender, self.speed, self._config.skip
+        if not (engine and sender) or self._processes.last_crash:
+            return
+        async with self.progress.running(Step.SPEED):
+            if Step.SPEED in skip:
+                speed.skip(SKIPPED_BY_USER)
+            elif self.had_no_work:
+                speed.skip("Nothing was warmed.")
+            elif Step.SPEED in self._fatal and not speed.decides:
+                speed.skip(_FATAL)
+                self.progress.warn(_FATAL)
+            elif self._failures and not speed.decides:
+                # They would not be the figures of a warm pod.
+                speed.skip("The warm-up has failed.")
+            else:
+                await speed.run(engine, sender, {*skip, *self._fatal})
+        if speed.lost_connection:
+            await asyncio.sleep(DYING_SECONDS)
+        if speed.failure:
+            self._failures.insert(0, speed.failure)
+
     async def _stages(self, client: Client) -> None:
         progress, skip = self.progress, self._config.skip
         self._own = own = self._own_requests()
@@ -112,12 +144,13 @@ class WarmupRun:
             for route in negotiation.STEPS if self._after_flush else ():
                 self.engine = await negotiation.negotiate(route, client.send, self.engine, skip, own)
         spare_seconds = self._config.timeout_seconds * OUTSIDE_TRAFFIC_SHARE
-        sender = Sender(client, self._processes, self.engine, spare_seconds, self._deadline)
+        self._sender = sender = Sender(client, self._processes, self.engine, spare_seconds, self._deadline)
         names = [] if self._after_flush else list(self._planned())
         if names:
             # It ends with a request, so it comes once the accepted forms are known.
             names.insert(names.index(Step.CHAT) + 1, Step.RECORDED_KERNELS)
-        progress.report.steps += (StepReport(name=name) for name in (*names, Step.ARENA, Step.VERIFY))
+        last = [Step.ARENA, Step.VERIFY, *([] if self._after_flush else [Step.SPEED])]
+        progress.report.steps += (StepReport(name=name) for name in (*names, *last))
 
         self._prove = partial(self._prove_with, sender)
         for name in names:
@@ -136,6 +169,7 @@ class WarmupRun:
         await self._measured_step(Step.ARENA, proof.arena)
         repeated = [step for step in repeats(self.engine, skip, own) if step.name not in broken]
         left_out, seconds = {*skip, *broken}, sender.seconds_left() * EXPLORING_SHARE
+        repeated += [] if self._after_flush else speed_plan.rehearsal(self.engine, left_out)
         exploring = Exploring(self.engine, left_out, self._records, seconds, self._after_flush)
         await self._measured_step(Step.VERIFY, partial(proof.verify, repeated, exploring))
         dialect = self.engine.dialect
@@ -211,7 +245,7 @@ class WarmupRun:
         try:
             async with self.progress.running(name):
                 if name in self._fatal:
-                    self.progress.warn("It was left out, since vLLM stopped in it when it last started.")
+                    self.progress.warn(_FATAL)
                 else:
                     await work()
         except RequestError as error:

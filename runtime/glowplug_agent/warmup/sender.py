@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,12 +13,11 @@ from glowplug_agent.api.status import StepReport
 from glowplug_agent.engine.http import Client, Request, RequestError, patiently
 from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.warmup import user_plan
+from glowplug_agent.warmup.actions import PROMPTS_PER_REQUEST as PROMPTS_PER_REQUEST
 from glowplug_agent.warmup.actions import Action, Batch, Beside, Ladder, PlannedStep, Together
 from glowplug_agent.warmup.engine import Engine
 from glowplug_agent.warmup.ladder import Climber
 
-# vLLM limits the prompts of one request, and parses them on its event loop.
-PROMPTS_PER_REQUEST = 256
 FILL_TRIES = 4
 # The kernel picks the API server, so reaching each one is a matter of trying.
 TRIES_PER_SERVER = 16
@@ -86,6 +85,17 @@ class Sender:
         self._report, self._sent = report, Sent()
         await (self._sweep(step) if step.sweep else self._each(step, self._act))
         return self._sent
+
+    async def timed(self, requests: Sequence[Request], report: StepReport) -> float:
+        """Sends the requests at once to every core, and returns how long the slowest took."""
+
+        async def attempt() -> float:
+            started = time.perf_counter()
+            await self._send(requests)
+            return time.perf_counter() - started
+
+        self._report = report
+        return await patiently(attempt)
 
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
@@ -232,8 +242,8 @@ class Sender:
 
     async def _send_batch(self, batch: Batch, length: int, core: int | None) -> None:
         async with self._holding(batch.beside, core) if batch.beside else contextlib.nullcontext():
-            most = min(PROMPTS_PER_REQUEST, self._engine.sequences_per_request)
-            await _all(self._send_one(request, core) for request in _bulk(batch, length, most))
+            bulk = batch.requests(length, self._engine.sequences_per_request)
+            await _all(self._send_one(request, core) for request in bulk)
 
     async def _send_batches(self, batch: Batch, length: int) -> None:
         await _all(self._send_batch(batch, length, core) for core in self._cores)
@@ -262,12 +272,3 @@ class Sender:
             f"The batch reached {reached} of {batch.size} sequences with answers of "
             f"{self._lengths[batch.size]} tokens. The KV cache may be too small: lower `--max-num-seqs`."
         )
-
-
-def _bulk(batch: Batch, length: int, most: int) -> Iterator[Request]:
-    count, body = batch.size - bool(batch.beside), batch.bulk.body
-    for start in range(0, count, most):
-        rows = min(most, count - start)
-        # A chat has one prompt, but can ask for many answers.
-        copies = {"prompt": [body["prompt"]] * rows} if "prompt" in body else {"n": rows}
-        yield replace(batch.bulk, body={**body, **copies, "max_tokens": length})

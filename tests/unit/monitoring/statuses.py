@@ -1,5 +1,6 @@
 """What an agent reports, with every field there."""
 
+from glowplug_agent.api.speed import SpeedReport, Timing
 from glowplug_agent.api.status import (
     Allocator,
     Archive,
@@ -92,7 +93,8 @@ def warm(**changes):
 
 def with_every_metric():
     """No real pod has them all at once."""
-    return warm(trend__host_seconds_to_limit=1, stage="weights")
+    speed = SpeedReport(device="H100", timings=[Timing(name="decode", size=16, seconds=0.11)])
+    return warm(trend__host_seconds_to_limit=1, stage="weights", speed=speed)
 
 
 def cold(phase, **fields):

@@ -35,3 +35,19 @@ def test_container_memory_counts_shared_memory_and_no_page_cache(tmp_path, group
 
 def test_sample_of_this_machine_is_what_the_agent_expects():
     assert Sample.model_validate(host.sample()).host_rss_bytes > 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("processor\t: 0\nmodel\t: 85\nmodel name\t: Xeon: Gold\n\nmodel name\t: Other\n", "Xeon: Gold"),
+        ("CPU implementer\t: 0x41\nCPU part\t: 0xd40\n", "CPU implementer 0x41, CPU part 0xd40"),
+        ("processor\t: 0\n", ""),
+        (None, ""),
+    ],
+)
+def test_cpu_model_is_the_first_processors_or_empty(tmp_path, text, expected):
+    if text:
+        (tmp_path / "proc").mkdir()
+        (tmp_path / "proc/cpuinfo").write_text(text)
+    assert host.cpu_model(tmp_path) == expected

@@ -88,7 +88,7 @@ async def test_sleeping_engine_is_unready_and_gets_no_request_until_it_wakes(pod
     awake = await pod.reaches("Warm")
     assert pod.engine.workers[0]["arenas"] == 2
     assert [step.name for step in awake.warmup.steps] == [step.name for step in first.warmup.steps]
-    assert "An earlier warm-up explored" in awake.warmup.steps[-1].detail
+    assert "An earlier warm-up explored" in awake.warmup.steps[-2].detail
     assert len(pod.engine.requests) < sum(step.requests for step in first.warmup.steps) / 4
 
 

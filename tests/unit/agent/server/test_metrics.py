@@ -54,7 +54,7 @@ async def test_what_the_cpu_cannot_measure_is_absent(pod):
     assert names >= {"warm", "host_rss_bytes", "late_compiles_total"}
     sizes = {name for name in names if name.endswith("_bytes") and not name.startswith("cache_")}
     assert sizes | {name for name in names if "allocator" in name} == {"host_rss_bytes"}
-    assert status.warmup.steps[-2].detail == "There is no CUDA allocator on this device."
+    assert status.warmup.steps[-3].detail == "There is no CUDA allocator on this device."
 
 
 def test_a_full_status_gives_every_metric():

@@ -47,7 +47,7 @@ def running(engine):
 def test_steps_run_in_the_documented_order():
     assert [name for name in steps(LLAMA) if name != "requests"] == [
         step for step in Step if step != "recorded-kernels"
-    ][:-2]
+    ][:-3]
 
 
 @pytest.mark.parametrize(
