@@ -148,8 +148,6 @@ async def repair(
         pods = await _pods(resource, seen, with_verdicts=not (everyone or (action and pod)))
         choice = repair_choice.choose(target, seen.status, pods, action, pod, everyone=everyone)
         follow.say(choice.account)
-        if choice.action is None:
-            return
         if (earlier := seen.status.repair_request) and earlier.pods:
             follow.say(f"This replaces {earlier.text}, which had {counted(len(earlier.pods), 'pod')} to go.")
         request = RepairFollower(target, choice.action, choice.pod)

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from glowplug_cli.ask.resource import AskError, Target, listed
 from glowplug_cli.status import remedies
 from glowplug_cli.status.model import PodView
-from glowplug_operator.api.conditions import DRIFTING, READY
+from glowplug_operator.api.conditions import DRIFTING
 from glowplug_operator.api.types import Action, Status
 from glowplug_operator.policy.drift import Verdict
 
 
 @dataclass(frozen=True)
 class Choice:
-    # None if there is nothing to repair.
-    action: Action | None
+    action: Action
     # None for every Ready pod.
     pod: str | None
     # What was chosen, and why.
@@ -40,23 +39,16 @@ def _severity(verdict: str) -> int:
     return [*Verdict, verdict].index(verdict)
 
 
-def _without_drift(target: Target, status: Status, action: Action | None, serving: int) -> Choice:
-    if action is Action.REWARM or (action and serving <= 1):
-        return Choice(action, None, f"No pod is known to drift, so each Ready pod gets the {action}.")
-    if action:
-        command = target.command("repair", "--action", action, "--all")
-        raise AskError(f"No pod is known to drift. Name one with --pod, or for all {serving} run {command}.")
-    anyway = f"To repair a pod all the same, run {target.command('repair', '--action ACTION --pod POD')}."
-    ready, drifting = status.condition(READY), status.condition(DRIFTING)
-    if ready and ready.status != "True":
+def _without_drift(target: Target, action: Action | None, serving: int) -> Choice:
+    """By default it is a Rewarm, through which a pod goes on serving."""
+    if not serving:
         raise AskError(
-            f"No Ready pod is known to drift, and a repair helps no other. {target} is not Ready "
-            f"({ready.reason}): see {target.command('status')}."
+            f"{target} has no Ready pod, and a repair helps no other. See {target.command('status')}."
         )
-    if drifting is None or drifting.status == "Unknown":
-        why = drifting.message if drifting else "The operator has not judged the pods."
-        raise AskError(f"No pod is known to drift. {why} {anyway}")
-    return Choice(None, None, f"No pod of {target} drifts, so nothing was asked for. {anyway}")
+    action = action or Action.REWARM
+    return Choice(
+        action, None, f"No pod is known to drift, so each Ready pod gets a {action}, one at a time."
+    )
 
 
 def choose(
@@ -79,7 +71,7 @@ def choose(
         return Choice(action, None, f"Each Ready pod gets a {action}, one at a time.")
     verdicts, said = _verdicts(status, pods or ()), []
     if not (pod or verdicts):
-        return _without_drift(target, status, action, serving)
+        return _without_drift(target, action, serving)
 
     name = pod or next(iter(verdicts))
     view = by_name.get(name)

@@ -5,7 +5,7 @@ from glowplug_cli.ask.follow import Progress
 from glowplug_cli.ask.resource import AskError, Snapshot, Target, connected
 from glowplug_cli.status import requests
 from glowplug_operator.api import names
-from glowplug_operator.api.conditions import READY, ROLLING_BACK, STALLED
+from glowplug_operator.api.conditions import READY, RETRYING, ROLLING_BACK, STALLED
 
 
 def _pods(seen: Snapshot) -> str:
@@ -64,7 +64,7 @@ class RollbackFollower:
     def _of_retry(self, seen: Snapshot) -> Progress:
         status = seen.status
         ready, stalled = status.condition(READY), status.condition(STALLED)
-        if ready is None or ready.reason == "Retrying":
+        if ready is None or ready.reason == RETRYING:
             return Progress(["Rolling out the spec again."])
         if rollback := status.rollback:
             return Progress(failure=f"The spec was rolled back again ({rollback.cause}). {rollback.message}")

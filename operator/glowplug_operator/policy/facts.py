@@ -82,11 +82,15 @@ class Pod:
     def release(self) -> str:
         return release_of(self.template_hash)
 
-    def repair_advice(self, action: str, lead: str = "Run") -> str:
-        """Returns a sentence with the command for that repair, after a space. An injected pod has none."""
+    def repair_advice(self, lead: str, action: str = "") -> str:
+        """Returns a space and a sentence with the command that repairs the pod. An injected pod has none.
+
+        With no action, the command chooses the mildest that helps and that the fleet allows.
+        """
         if self.resource is None:
             return ""
-        return f" {lead} {names.command('repair', *self.resource, '--action', action, '--pod', self.name)}."
+        options = [*(["--action", action] if action else []), "--pod", self.name]
+        return f" {lead} {names.command('repair', *self.resource, *options)}."
 
     def container(self, name: str) -> Container:
         return next((item for item in self.containers if item.name == name), Container(name))

@@ -8,7 +8,7 @@ from datetime import datetime
 from glowplug_agent.api.status import STALE_SECONDS, Sample, Worker
 from glowplug_agent.api.status import Status as Report
 from glowplug_operator.api.conditions import Claim
-from glowplug_operator.api.types import Action, Condition, DriftSpec, Subject
+from glowplug_operator.api.types import Condition, DriftSpec, Subject
 from glowplug_operator.policy.drift import verdicts
 from glowplug_operator.policy.drift.verdicts import CACHE_VERDICTS
 from glowplug_operator.policy.drift.verdicts import Finding as Finding
@@ -171,8 +171,7 @@ def assess(
     if confirmed:
         worst, pod = min(confirmed, key=lambda each: _worst_first(each[0]))
         others = f" {len(confirmed)} pods are drifting." if len(confirmed) > 1 else ""
-        action = Action.REWARM if worst.finding.verdict in CACHE_VERDICTS else Action.RESTART
-        message = worst.finding.message + others + pod.repair_advice(action, "To repair it now, run")
+        message = worst.finding.message + others + pod.repair_advice("To repair it now, run")
         return Claim("True", worst.finding.verdict.value, message, worst.subject), pending
     if unknown:
         return unknown[0], pending

@@ -113,7 +113,7 @@ def _for_pod(pod: Pod, fleet: Fleet, repairs: Sequence[Repair], now: datetime) -
     recent = [repair for repair in repairs if counts(repair, now)]
     if not (actions := _usable_actions(pod, fleet, recent)):
         needed = next(action for action in Action if helps(action, verdict))
-        advice = pod.repair_advice(needed, "To ask for one, run")
+        advice = pod.repair_advice("To ask for one, run")
         return Hold("NotAllowed", f"It needs a {needed}, and spec.drift.action is {policy.action}.{advice}")
     if hold := _reason_to_give_up(pod, actions[0], fleet, recent, now):
         return hold

@@ -52,7 +52,7 @@ def budget_objection(pod: Pod, fleet: Fleet) -> Hold | None:
 def _too_few(pod: Pod, others: int, fleet: Fleet) -> Hold | None:
     allowed = fleet.spec.disruption_budget.max_unavailable
     if not others:
-        advice = pod.repair_advice(Action.REPLACE, "For that, run")
+        advice = pod.repair_advice("For that, run", Action.REPLACE)
         return Hold(
             "LastReadyPod",
             f"It is the last Ready pod. Add a replica, or use Replace and a spare GPU.{advice}",

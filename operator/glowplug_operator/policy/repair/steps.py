@@ -141,9 +141,7 @@ class _StateMachine:
                     f"A {self.repair.action} cannot help with {verdict}, since it frees only memory that is "
                     "not in use. Allow Restart in spec.drift.action, or ask for one."
                 )
-                return replace(
-                    self.end("Failed", message + pod.repair_advice(Action.RESTART)), was_futile=True
-                )
+                return replace(self.end("Failed", message + pod.repair_advice("Run")), was_futile=True)
         return None
 
     def ordering(self, pod: Pod) -> Move:

@@ -25,9 +25,9 @@ WITHDRAW = "`kubectl annotate vllmd/m -n ns glowplug.dev/repair-`"
         (["", "flush"], 2, "--action restart", ["Restart"], ["m-2"]),
         (["leak", "flush"], 2, "--pod m-2", ["Rewarm"], ["m-2"]),
         (["leak"], 2, "--pod m-2", ["Rewarm"], ["m-2"]),
-        ([], 2, "--action Rewarm", ["Rewarm"] * 2, ["m-1", "m-2"]),
+        ([], 2, "", ["Rewarm"] * 2, ["m-1", "m-2"]),
         ([], 1, "--action Replace", ["Replace"], ["m-1"]),
-        ([], 2, "--action Restart --all", ["Restart"] * 2, ["m-1", "m-2"]),
+        ([], 2, "--action Restart", ["Restart"] * 2, ["m-1", "m-2"]),
     ],
 )
 def test_what_is_left_out_is_the_drifting_pod_and_the_mildest_repair(
@@ -51,19 +51,12 @@ def test_each_step_and_the_result_are_printed_once(api):
     assert lines[-1] == "Repaired 1 pod of ns/m."
 
 
-def test_a_healthy_fleet_is_left_alone_unless_all_is_given(api):
-    world = api.start()
+def test_nothing_is_asked_of_a_resource_with_no_ready_pod(api):
+    world = api.start(replicas=1)
+    world.alive[0].set_ready(False)
+    asyncio.run(world.run(5))
     result = api.run("repair m")
-    assert (result.exit_code, "nothing was asked for" in result.stdout) == (0, True)
-    result = api.run("repair m --action Restart")
-    assert (result.exit_code, "`glowplug repair m -n ns --action Restart --all`" in result.stderr) == (
-        1,
-        True,
-    )
-    world.edit(args=["--broken"])
-    asyncio.run(world.run(60))
-    assert "ns/m is not Ready (WarmupFailed)" in api.run("repair m").stderr
-    assert api.patches == []
+    assert (result.exit_code, "ns/m has no Ready pod" in result.stderr, api.patches) == (1, True, [])
 
 
 def test_the_same_command_asks_again_and_outlasts_the_ten_records_that_the_status_keeps(api):

@@ -131,7 +131,7 @@ async def test_requested_rewarm_of_a_leaking_pod_says_that_it_cannot_help_and_go
     await world.run(60)
     assert world.results == ["Rewarm Failed", "Rewarm Succeeded"]
     assert "A Rewarm cannot help with Leaking" in world.status.repairs[0].message
-    assert "`glowplug repair m -n ns --action Restart --pod m-1`" in world.status.repairs[0].message
+    assert "`glowplug repair m -n ns --pod m-1`" in world.status.repairs[0].message
 
 
 async def test_requested_rewarms_delay_no_restart_of_a_leaking_pod():

@@ -290,12 +290,10 @@ async def test_each_malformed_request_gets_an_event_and_a_held_one_gets_one_only
     assert "`glowplug repair m -n ns --action Replace --pod m-1`" in world.status.repair_request.waiting
 
 
-@pytest.mark.parametrize(("fault", "action"), [("flush", "Rewarm"), ("leak", "Restart")])
-async def test_messages_that_advise_a_repair_give_its_command(fault, action):
+@pytest.mark.parametrize("fault", ["flush", "leak"])
+async def test_messages_that_advise_a_repair_give_its_command(fault):
     world = await fleet("Report")
     world.alive[1].faults.add(fault)
     await world.until(lambda: world.reason("Repairing") == "NotAllowed")
     for kind in ("Drifting", "Repairing"):
-        assert (
-            f"`glowplug repair m -n ns --action {action} --pod m-2`" in world.status.condition(kind).message
-        )
+        assert "`glowplug repair m -n ns --pod m-2`" in world.status.condition(kind).message
