@@ -712,10 +712,14 @@ spec:
                                 seconds:
                                   description: The time of its fastest run.
                                   type: number
-                    lost:
-                      default: false
-                      description: True if a rollback found no ReplicaSet with this template.
-                      type: boolean
+                    specHash:
+                      default: ''
+                      description: The spec that it was made from, if that is known.
+                      type: string
+                    missingFor:
+                      default: ''
+                      description: The failed template whose rollback did not find this one.
+                      type: string
               rollback:
                 description: Present while the pods are rolled back.
                 required:
@@ -753,6 +757,10 @@ spec:
                   maxSlowdownPercent:
                     type: integer
                     description: The limit, if the version was too slow.
+                  heldBy:
+                    default: ''
+                    description: The reason that stalls the pods of `to`, if one does.
+                    type: string
               rollbackRequest:
                 required:
                 - text

@@ -5,7 +5,7 @@ from glowplug_cli.ask.follow import Progress
 from glowplug_cli.ask.resource import AskError, Snapshot, Target, connected
 from glowplug_cli.status import requests
 from glowplug_operator.api import names
-from glowplug_operator.api.conditions import READY, RETRYING, ROLLING_BACK, STALLED
+from glowplug_operator.api.conditions import READY, RETRYING, STALLED
 
 
 def _pods(seen: Snapshot) -> str:
@@ -54,10 +54,9 @@ class RollbackFollower:
                 f"spec was changed. See {events}, and apply the spec that you want."
             )
         lines = [f"Rolling back from template {rollback.failed} to {rollback.to}.", _pods(seen)]
+        if rollback.held_by and (ready := seen.status.condition(READY)):
+            return Progress(lines, failure=ready.message)
         if not requests.is_rolled_back(seen.status, seen.replicas):
-            # Its message says "Rolled back" before the pods have followed, but also what holds them up.
-            if (ready := seen.status.condition(READY)) and ready.reason != ROLLING_BACK:
-                lines.append(f"Not complete yet. The operator says: {ready.message}")
             return Progress(lines)
         return Progress(lines, success=f"Rolled back {self._target}. {_lasting(self._target)}")
 

@@ -117,7 +117,8 @@ class Release(Model):
     speeds: list[Speed] = Field(
         default_factory=list, description="The median of its pods' speed probes, for each GPU model."
     )
-    lost: bool = Field(False, description="True if a rollback found no ReplicaSet with this template.")
+    spec_hash: str = Field("", description="The spec that it was made from, if that is known.")
+    missing_for: str = Field("", description="The failed template whose rollback did not find this one.")
 
 
 class Rollback(Model):
@@ -131,6 +132,7 @@ class Rollback(Model):
     spec_hash: str = Field(description="The spec that it holds back. Another one is rolled out.")
     render: str = Field("", description=f"A hash of the annotation `{names.RENDER_ANNOTATION}` at the time.")
     max_slowdown_percent: int | None = Field(None, description="The limit, if the version was too slow.")
+    held_by: str = Field("", description="The reason that stalls the pods of `to`, if one does.")
 
 
 class RollbackRequest(Model):

@@ -11,6 +11,10 @@ REASON = "EditUndone"
 def _fields(child: Json) -> dict[str, str]:
     """Hashes each field that an event may name. An event never holds a value, which may be a secret."""
     found = {f"spec.{key}": value for key, value in child["spec"].items()}
+    if template := found.get("spec.template"):
+        # `kubectl rollout restart` is never undone.
+        annotations = template["metadata"].get("annotations", {}) | {names.RESTARTED_ANNOTATION: None}
+        found["spec.template"] = [template["spec"], template["metadata"].get("labels"), annotations]
     return {
         path: digest(value) for path, value in (found | {"labels": child["metadata"].get("labels")}).items()
     }

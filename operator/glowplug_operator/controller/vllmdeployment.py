@@ -14,9 +14,9 @@ from datetime import datetime, timedelta
 from glowplug_agent.api.errors import InputError
 from glowplug_operator import manifests
 from glowplug_operator.api import names, types
-from glowplug_operator.api.conditions import DRIFTING, STALLED, Claim, Event, timestamp
+from glowplug_operator.api.conditions import DRIFTING, Claim, Event, timestamp
 from glowplug_operator.api.types import Json
-from glowplug_operator.controller import children
+from glowplug_operator.controller import children, pulls
 from glowplug_operator.controller.agent_scraper import RecentReports, Scraper
 from glowplug_operator.controller.ended_pods import EndedPods
 from glowplug_operator.controller.mounts import MountFailures
@@ -214,6 +214,8 @@ class Reconciler:
         answers = await asyncio.gather(*map(self._services.scraper.read, facts.pods))
         self._recent.update(facts.pods, answers, now)
         pods = await self._mounts.explain(facts.pods, now)
+        if facts.rollout_policy.on_failure == "Rollback":
+            pods = await pulls.under_way(self._cluster, self._namespace, pods)
         self._states = patience.track(pods, self._recent.reports, self._states, now)
 
         # A pod on a lost node stays past its grace period for ever, and nothing should wait for that.
@@ -253,7 +255,7 @@ class Reconciler:
         if self._spec is None:
             return set()
         spec, pods, reports = self._spec, facts.pods, facts.reports
-        gates = releases.gates(release.releases, pods, reports, spec.rollout.max_slowdown_percent)
+        gates = releases.gates(release.releases, facts.progress, reports, spec.rollout.max_slowdown_percent)
         told = await self._siblings.update(pods, reports, now, share=spec.shares_caches, gates=gates)
         self._is_stale |= bool(told)
         return told
@@ -319,7 +321,7 @@ class Reconciler:
             self._name,
             desired=self._spec.replicas if self._spec else new.replicas,
             ready=new.ready_replicas,
-            stalled=getattr(new.condition(STALLED), "status", "") == "True",
+            stalled=status.needs_help(new),
             rolled_back=new.rollback is not None,
         )
         # The name may be an injected Deployment's, whose series these would overwrite.
@@ -342,8 +344,8 @@ class Reconciler:
             self._freed_at = now
         for ended in events.ended_repairs(old, new):
             metrics.REPAIRS.labels(self._namespace, self._name, ended.action.value, ended.state).inc()
-        if new.rollback and new.rollback != old.rollback:
-            metrics.ROLLBACKS.labels(self._namespace, self._name, new.rollback.cause).inc()
+        if begun := events.begun_rollback(old, new):
+            metrics.ROLLBACKS.labels(self._namespace, self._name, begun.cause).inc()
         for event in events.events(old, new):
             await self._post(event, now)
 

@@ -34,6 +34,10 @@ def names_missing_object(message: str) -> bool:
     return _MISSING.search(message) is not None
 
 
+def cannot_pull(pod: Pod) -> bool:
+    return any(container.waiting_reason in _PULL_FAILURES for container in pod.containers)
+
+
 def refused(refusal: str) -> Obstacle:
     return Obstacle("PodRefused", f"A pod cannot be created: {refusal}", stalled=True)
 

@@ -16,6 +16,7 @@ from glowplug_operator.api.conditions import (
     Event,
     bounded,
 )
+from glowplug_operator.api.status import Rollback
 from glowplug_operator.api.types import Condition, Repair, Status
 from glowplug_operator.policy import repair
 from glowplug_operator.policy.evictions import EVICTED, REJECTED
@@ -46,7 +47,14 @@ def _of_readiness(old: Status, new: Status) -> Iterator[Event]:
     ready, is_stalled = _condition(new, READY), _condition(new, STALLED).status == "True"
     if (before := old.condition(READY)) is None and ready.reason in _FIRST_REASONS:
         return
-    # A rollback gets one event, once the Deployment has the earlier template.
+    # A rollback gets one event once the Deployment has the earlier template, and one for each new hold-up.
+    held_by, was_held_by = (each.rollback.held_by if each.rollback else "" for each in (new, old))
+    if (
+        ready.reason == ROLLED_BACK
+        and held_by not in ("", was_held_by)
+        and not _has_new_reason(old, new, READY)
+    ):
+        yield Event(held_by, ready.message, warning=True)
     if ready.reason == ROLLING_BACK or (ready.reason == ROLLED_BACK and not _has_new_reason(old, new, READY)):
         return
     # A second failure for the same reason gets an event if the spec was edited in between.
@@ -100,9 +108,14 @@ def _of_requests(old: Status, new: Status) -> Iterator[Event]:
         yield Event("InvalidRequest", message, warning=True)
 
 
+def begun_rollback(old: Status, new: Status) -> Rollback | None:
+    was, now = (each.rollback and (each.rollback.failed, each.rollback.started_at) for each in (old, new))
+    return new.rollback if now != was else None
+
+
 def _of_releases(old: Status, new: Status) -> Iterator[Event]:
     for each in new.releases:
-        if each.lost and old.rollback and old.rollback.to == each.template_hash and not new.rollback:
+        if old.rollback and (old.rollback.to, old.rollback.failed) == (each.template_hash, each.missing_for):
             message = (
                 f"The pods cannot return to template {each.template_hash}: its ReplicaSet is gone, or the "
                 "operator may not list ReplicaSets. Apply the previous spec."

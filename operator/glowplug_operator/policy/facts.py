@@ -77,6 +77,8 @@ class Pod:
     shares: bool = True
     # The namespace and the name of its VLLMDeployment. None for an injected pod.
     resource: tuple[str, str] | None = None
+    # True if its status shows a failed pull, and the kubelet is trying again.
+    is_pulling: bool = False
 
     @property
     def release(self) -> str:
@@ -124,6 +126,9 @@ class Rollout:
     has_old_pods: bool = False
     # How long a pod may take to start. Kubernetes applies it only to rollouts.
     deadline_seconds: int | None = None
+    # When it got its template, or a pod of it last came or went.
+    progressed_at: datetime = LONG_AGO
+    spec_hash: str = ""
 
     @property
     def release(self) -> str:
@@ -307,4 +312,6 @@ def rollout(deployment: Json) -> Rollout:
         overdue=seen and conditions.get("Progressing", {}).get("reason") == "ProgressDeadlineExceeded",
         has_old_pods=seen and status.get("updatedReplicas", 0) < status.get("replicas", 0),
         deadline_seconds=spec.get("progressDeadlineSeconds"),
+        progressed_at=_time(conditions.get("Progressing", {}).get("lastUpdateTime")),
+        spec_hash=deployment["metadata"].get("annotations", {}).get(names.SPEC_ANNOTATION, "")[:64],
     )

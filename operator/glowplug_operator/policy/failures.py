@@ -15,6 +15,7 @@ from glowplug_operator.policy.rollout import Progress
 URGENT_SECONDS = 30
 # An older eviction may be from an earlier attempt at the same template. A loop soon brings another.
 _RECENT = timedelta(minutes=2)
+_JUST_READY = timedelta(minutes=10)
 
 
 def _is_still_too_slow(report: Report, pods: Sequence[Pod], policy: RolloutSpec) -> bool:
@@ -37,15 +38,17 @@ def _failures(
     is_urgent = sum(pod.ready for pod in progress.pods) < rollout.desired
     seconds = URGENT_SECONDS if is_urgent else patience.BRIEF_SECONDS
 
-    if rollout.refusal is not None and not progress.is_over_quota:
-        yield patience.briefly(refused(rollout.refusal), rollout.refused_since, now, seconds)
+    # A Deployment also shows the refusals of its old ReplicaSets, which this template may be there to mend.
+    if rollout.refusal is not None and not progress.is_over_quota and not pods:
+        since = max(rollout.refused_since, rollout.progressed_at)
+        yield patience.briefly(refused(rollout.refusal), since, now, seconds)
     for pod in pods:
         report = reports.get(pod.uid)
         if pod.ready:
-            # As under `warmup.onFailure: Serve`.
-            if report and report.phase is Phase.FAILED:
+            # As under `warmup.onFailure: Serve`. A version that has long served so is what the user runs.
+            if report and report.phase is Phase.FAILED and now - pod.ready_changed < _JUST_READY:
                 yield Obstacle("WarmupFailed", f"Pod {pod.name}: {report.message}", stalled=True)
-        elif pod.unschedulable is None or names_missing_object(pod.unschedulable):
+        elif not pod.is_pulling and (pod.unschedulable is None or names_missing_object(pod.unschedulable)):
             why = diagnose(pod, report, at_first_exit=is_urgent)
             if why.reason == TOO_SLOW and report and not _is_still_too_slow(report, pods, policy):
                 continue

@@ -75,10 +75,10 @@ def track(
     warm = [pod for pod in progress.pods if pod.uid not in unheard and _is_warm(pod, reports.get(pod.uid))]
     releases = list(before)
     if _proved(progress, warm, now):
-        latest, current = before[-1] if before else None, progress.rollout.release
-        if latest is None or latest.template_hash != current or latest.lost:
+        current = progress.rollout.release
+        if not before or before[-1].template_hash != current:
             releases = [each for each in before if each.template_hash != current]
-            releases.append(Release(template_hash=current))
+            releases.append(Release(template_hash=current, spec_hash=progress.rollout.spec_hash))
     elif not before and (serving := _inherited(progress, warm)):
         releases = [Release(template_hash=serving)]
     if releases:
@@ -92,16 +92,25 @@ def track(
 
 
 def gates(
-    releases: Sequence[Release], pods: Sequence[Pod], reports: Mapping[str, Report], limit: int | None
+    releases: Sequence[Release], progress: Progress | None, reports: Mapping[str, Report], limit: int | None
 ) -> dict[str, Gate]:
     """Returns, by pod UID, what each starting pod of another template than the latest is compared with."""
-    if not releases:
+    if not releases or progress is None:
         return {}
-    serving = releases[-1]
+    *earlier, serving = releases
+    pods, rollout = progress.pods, progress.rollout
+    # A return to the version before is never refused: the one that serves may be faster because it is wrong.
+    proved = {each.template_hash for each in earlier}
+    if any(each.spec_hash and each.spec_hash == rollout.spec_hash for each in earlier):
+        proved.add(rollout.release)
     found: dict[str, Gate] = {}
     for release in {pod.release for pod in pods} - {serving.template_hash}:
         own = [pod for pod in pods if pod.release == release]
         passed = sorted(speed.device for speed in _figures((pod for pod in own if pod.ready), reports))
-        gate = Gate(speeds=serving.speeds, max_slowdown_percent=limit, passed=passed[:MAX_DEVICES])
+        gate = Gate(
+            speeds=serving.speeds,
+            max_slowdown_percent=None if release in proved else limit,
+            passed=passed[:MAX_DEVICES],
+        )
         found |= {pod.uid: gate for pod in own if not pod.ready}
     return found

@@ -14,6 +14,7 @@ from glowplug_operator.api.conditions import (
     RECONCILING,
     REPAIRING,
     RETRYING,
+    ROLLED_BACK,
     STALLED,
     Claim,
     bounded,
@@ -153,6 +154,14 @@ def _is_unchanged(facts: Facts, old: Status) -> bool:
     return counts == (old.observed_generation, old.replicas, old.ready_replicas)
 
 
+def needs_help(status: Status) -> bool:
+    """Whether it is stalled by more than a rollback, which leaves the pods serving."""
+    stalled = status.condition(STALLED)
+    if stalled is None or stalled.status != "True":
+        return False
+    return stalled.reason != ROLLED_BACK or bool(status.rollback and status.rollback.held_by)
+
+
 def begins_to_replace(old: RolloutRecord | None, new: RolloutRecord | None) -> bool:
     return new is not None and new.replacing_first and not (old and old.replacing_first)
 
@@ -167,6 +176,7 @@ def decide(
 ) -> Status:
     """Returns the new status, given the decisions on drift, on repairs and on rolling back."""
     release = release or rollback.unchanged(old)
+    facts = replace(facts, rollout_policy=rollback.hurried(facts.rollout_policy, release, facts.progress))
     record, overdue = old.rollout, old.overdue_replicas
     if (progress := facts.progress) and not facts.frozen:
         overdue = rollout.overdue_pods(progress, facts.budget_policy, now)
@@ -183,8 +193,9 @@ def decide(
         facts = replace(facts, freed_at=now)
 
     obstacle, warnings = _obstacle(facts, record, now), _warnings(facts)
-    if facts.rollout and not facts.obstacle:
-        obstacle = rollback.explain(release, facts.rollout.release, obstacle, facts.namespace, facts.name)
+    rolled_back = release.rollback
+    if progress and not facts.obstacle:
+        obstacle, rolled_back = rollback.explain(release, progress, obstacle, facts.namespace, facts.name)
     serving = sum(pod.ready for pod in facts.pods)
     count = f"{serving} of {len(facts.pods)} pods are serving." if facts.pods else "spec.replicas is 0."
     is_stalled = obstacle is not None and obstacle.stalled
@@ -226,6 +237,6 @@ def decide(
         repairs=repairs.repairs,
         repair_request=repairs.request,
         releases=release.releases,
-        rollback=release.rollback,
+        rollback=rolled_back,
         rollback_request=release.request,
     )

@@ -7,6 +7,7 @@ the agents. tests/cluster runs the same scenarios against the real ones.
 import copy
 import itertools
 import json
+import math
 import pickle
 
 from glowplug_agent.api import speed
@@ -163,7 +164,7 @@ class World:
         self.is_overdue, self.ended, self.eviction_events = False, [], {}
         # What the operator wrote, its events, what happened to the pods, and each reason's last message.
         self.writes, self.events, self.done, self.created = [], [], [], 0
-        self.said = {}
+        self.said, self.pull_events = {}, []
         self.fewest_ready, self.kill_in, self.other_budgets = 99, None, []
         # The GPU model of the next pod, and the ReplicaSets, by their templates.
         self.device, self.replica_sets = "H100", {}
@@ -292,7 +293,9 @@ class World:
         self._record(deployment)
         new = [replica for replica in self.alive if replica.template == template]
         old = [replica for replica in self.alive if replica.template != template]
-        missing = min(wanted - len(new), wanted + limits["maxSurge"] - len(self.alive))
+        if isinstance(surge := limits["maxSurge"], str):
+            surge = math.ceil(wanted * int(surge[:-1]) / 100)
+        missing = min(wanted - len(new), wanted + surge - len(self.alive))
         allowed = max(0, min(missing, self.quota - len(self.replicas)))
         self.replicas += [Replica(self, f"m-{next(self._names)}", template) for _ in range(allowed)]
         self.created += allowed
@@ -357,6 +360,8 @@ class World:
         if kind == "PodDisruptionBudget":
             return self.other_budgets
         self.writes.append(f"list {kind}")
+        if kind == "Event" and "reason=" not in selectors["fieldSelector"]:
+            return self.pull_events
         if kind == "ReplicaSet":
             return clone(list(self.replica_sets.values()))
         if selectors.get("fieldSelector", "").endswith("Evicted"):

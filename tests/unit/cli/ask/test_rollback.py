@@ -55,6 +55,14 @@ def test_a_refusal_is_the_error(api, line):
     )
 
 
+def test_a_rollback_that_is_held_up_fails_with_the_reason(api):
+    held = state(
+        "RolledBack", "Held up.", stalled=True, serving=1, rollback=ROLLBACK | {"heldBy": "Crashing"}
+    )
+    result = play(api, "rollback m", state("RollingBack", rollback=ROLLBACK), held)
+    assert (result.exit_code, result.stderr) == (1, "Error: Held up.\n")
+
+
 def test_a_rollback_that_the_operator_gives_up_fails(api):
     result = play(api, "rollback m", state("RollingBack", rollback=ROLLBACK), state("Warm"))
     assert (result.exit_code, "`kubectl events --for vllmd/m -n ns`" in result.stderr) == (1, True)

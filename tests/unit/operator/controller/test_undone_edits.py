@@ -42,6 +42,15 @@ async def test_reloaders_restart_is_not_taken_for_an_edit_at_the_next_release(wo
     assert "EditUndone" not in world.events
 
 
+async def test_restart_that_comes_with_a_release_is_no_edit(world):
+    world.objects["Deployment"]["spec"]["template"]["metadata"]["annotations"][names.RESTARTED_ANNOTATION] = (
+        "1"
+    )
+    world.edit(args=["--newer"])
+    await world.run(10)
+    assert "EditUndone" not in world.events
+
+
 async def test_deleted_child_is_announced(world):
     del world.objects["Service"]
     assert await world.run(10) == ["Service", "EditUndone"]

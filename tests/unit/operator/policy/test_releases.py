@@ -64,6 +64,16 @@ async def test_with_no_limit_a_slow_version_rolls_out_and_the_comparison_is_show
     assert "list ReplicaSet" not in world.writes
 
 
+@pytest.mark.parametrize("agent", ["agent:1", "agent:2"])
+async def test_revert_of_a_faster_version_is_not_refused(agent):
+    world = await World(replicas=2, args=["--slow"], rollout=GUARDED).settle()
+    world.restart_operator(agent)
+    for args in (["--fast"], ["--slow"]):
+        world.edit(args=args)
+        await world.settle()
+    assert flags(world) == ["--slow"] * 2
+
+
 async def test_other_gpu_model_is_not_compared():
     world = await fleet()
     world.device = "L4"
@@ -113,14 +123,14 @@ async def test_restart_with_kubectl_is_no_release():
 
 async def test_max_surge_warms_several_pods_at_once():
     took = {}
-    for surge in (None, 3):
+    for surge in (None, 3, "50%"):
         world = await fleet(replicas=6, maxSurge=surge)
         began = world.now
         world.edit(args=["--new"])
         await world.until(lambda: flags(world) == ["--new"] * 6)  # noqa: B023
         took[surge] = world.now - began
         assert world.fewest_ready == 6
-    assert took[3] < took[None] / 2
+    assert took["50%"] == took[3] < took[None] / 2
 
 
 @pytest.mark.parametrize("limit", ["gpus", "quota"])

@@ -70,7 +70,8 @@ class Watched(World):
         try:
             return await self._write_status(owner, status, version)
         finally:
-            if rollback and rollback != before and self.status.rollback == rollback:
+            is_new = rollback and (before is None or before.started_at != rollback.started_at)
+            if is_new and self.status.rollback == rollback:
                 self.check_rollback(rollback)
 
     def tick(self):
@@ -178,7 +179,10 @@ def has_ended(world):
         return {each.annotations[names.TEMPLATE_ANNOTATION] for each in world.replicas} <= {
             status.rollback.to
         } and len(world.serving) == len(world.replicas) == world.spec.replicas
-    is_halted = world.spec.rollout.on_failure == "Halt" and status.condition("Stalled").status == "True"
+    has_no_way_back = world.spec.rollout.on_failure == "Halt" or any(
+        "--slow" in each.args for each in world.serving
+    )
+    is_halted = has_no_way_back and status.condition("Stalled").status == "True"
     return is_halted or world.reason() in ("Warm", "ScaledToZero")
 
 

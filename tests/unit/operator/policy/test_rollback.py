@@ -6,8 +6,10 @@ import pytest
 
 from glowplug_agent.api.status import Phase
 from glowplug_operator.api import names
+from glowplug_operator.api.conditions import timestamp
 from glowplug_operator.kube.cluster import ClusterError
 from glowplug_operator.telemetry import metrics
+from tests.unit.operator.fleet import at
 from tests.unit.operator.world import DRAIN_SECONDS, START_SECONDS, TICK, World
 
 CAUSES = {
@@ -75,7 +77,7 @@ async def test_bad_version_is_rolled_back_once_and_the_healthy_pods_stay(flag, l
     assert f"after {CAUSES[flag]}" in world.said["RolledBack"]
     assert "`glowplug rollback m -n ns --retry`" in stalled.message
     shown = [figure(name) for name in ("stalled", "rolled_back", "desired_replicas", "ready_replicas")]
-    assert (shown, figure("rollbacks_total", cause=CAUSES[flag])) == ([1, 1, 2, 2], counted + 1)
+    assert (shown, figure("rollbacks_total", cause=CAUSES[flag])) == ([0, 1, 2, 2], counted + 1)
     world.restart_operator("agent:2")
     assert await world.run(600) == []
 
@@ -137,6 +139,66 @@ async def test_pull_that_fails_for_a_moment_is_no_failure():
     assert flags(world) == ["--new"] * 2
 
 
+@pytest.mark.parametrize(("last", "is_rolled_back"), [("Pulling", False), ("BackOff", True)])
+async def test_pull_that_is_being_tried_again_is_no_failure(last, is_rolled_back):
+    world = await fleet()
+    reasons = ["Pulling", "Failed", last]
+    world.pull_events = [{"reason": reason, "lastTimestamp": str(at)} for at, reason in enumerate(reasons)]
+    world.edit(args=["--no-image"])
+    await world.run(200)
+    assert is_back(world) is is_rolled_back
+
+
+@pytest.mark.parametrize("of", ["old", "new"])
+async def test_refusal_counts_only_against_a_version_that_gets_no_pod(of):
+    world = await fleet()
+    roll, since = world._roll, timestamp(at(world.now - 600))
+
+    def refusing(deployment):
+        """A Deployment shows an old ReplicaSet's refusal if the new one has none."""
+        is_new = "--new" in deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+        world.quota = 2 if is_new and of == "new" else 99
+        roll(deployment)
+        failure = {
+            "type": "ReplicaFailure",
+            "status": "True",
+            "message": "denied",
+            "lastTransitionTime": since,
+        }
+        progress = {"type": "Progressing", "lastUpdateTime": timestamp(at(edited))}
+        deployment["status"]["conditions"] = [failure, progress] if is_new and "" in flags(world) else []
+
+    world._roll, edited = refusing, world.now
+    world.edit(args=["--new"])
+    await world.run(50)
+    assert world.status.rollback is None
+    await world.run(100)
+    assert flags(world) == ["--new" if of == "old" else ""] * 2
+    assert getattr(world.status.rollback, "cause", None) == (None if of == "old" else "PodRefused")
+
+
+async def test_fix_for_a_version_that_is_down_is_not_rolled_back_to_it():
+    world = await fleet()
+    for each in world.alive:
+        each.set_ready(False)
+    world.edit(args=["--new"])
+    await world.until(lambda: len(world.alive) == 3)
+    world.alive[-1].exits = 1
+    await world.settle()
+    assert flags(world) == ["--new"] * 2
+
+
+async def test_version_that_has_long_served_with_a_failed_warm_up_is_left_alone():
+    world = await fleet(replicas=1, onFailure="Halt")
+    world.edit(args=["--new"])
+    await world.until(lambda: len(world.alive) == 2)
+    world.alive[-1].says = Phase.FAILED
+    await world.run(700)
+    world.edit(rollout={"onFailure": "Rollback"})
+    await world.run(60)
+    assert flags(world) == ["--new"]
+
+
 async def test_failed_warm_up_is_rolled_back_even_if_the_pod_serves_anyway():
     world = await fleet()
     world.edit(args=["--new"])
@@ -181,6 +243,7 @@ async def test_earlier_version_that_now_fails_too_is_reported_and_nothing_loops(
     await world.run(900)
     assert "held up by WarmupFailed" in world.status.condition("Stalled").message
     assert (world.created, len(world.serving), world.events.count("RolledBack")) == (2, 1, 1)
+    assert (world.events.count("WarmupFailed"), figure("stalled")) == (1, 1)
 
 
 KEEPS = {
@@ -296,6 +359,10 @@ async def test_rollback_whose_template_is_gone_says_so_once(why):
     await world.run(600)
     assert (world.reason("Stalled"), world.status.rollback) == ("WarmupFailed", None)
     assert (world.events.count("RollbackFailed"), "RolledBack" in world.events) == (1, False)
+    world.find = find
+    world.edit(args=["--crash"])
+    await world.until(lambda: is_back(world))
+    assert world.events.count("RollbackFailed") == 1
 
 
 async def test_repairs_go_on_after_a_rollback():
@@ -316,6 +383,33 @@ async def test_user_rolls_back_a_version_that_was_all_warm_and_no_later_failure_
     world.edit(args=["--broken"])
     await world.run(200)
     assert (is_back(world), flags(world), world.status.rollback.cause) == (True, [""] * 2, "WarmupFailed")
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_users_rollback_with_no_spare_gpu_waits_briefly_and_says_what_still_serves(replicas):
+    world = await fleet(replicas=replicas, surgeWaitSeconds=300)
+    world.edit(args=["--new"])
+    await world.settle()
+    world.gpus = replicas
+    world.annotate(names.ROLLBACK_ANNOTATION, "Rollback")
+    await world.run(200)
+    assert f"still serve: {replicas}." in world.said["RolledBack"]
+    if replicas == 1:
+        assert (flags(world), world.events.count("NeedsReplaceFirst"), figure("stalled")) == (["--new"], 1, 1)
+    else:
+        assert (flags(world), world.fewest_ready) == ([""] * 2, 1)
+
+
+async def test_users_rollback_during_a_revert_goes_no_further_back():
+    world = await fleet(replicas=3)
+    world.edit(args=["--second"])
+    await world.settle()
+    world.edit(args=["--third"])
+    await world.until(lambda: "--third" in flags(world))
+    world.edit(args=["--second"])
+    world.annotate(names.ROLLBACK_ANNOTATION, "Rollback")
+    await world.settle()
+    assert (flags(world), "already" in world.status.rollback_request.problem) == (["--second"] * 3, True)
 
 
 @pytest.mark.parametrize(
