@@ -242,7 +242,7 @@ ALERTS = [
         "GlowplugStalled",
         "warning",
         "5m",
-        "A change to a model cannot be rolled out.",
+        "A change to a model cannot be rolled out or rolled back.",
         f"{THE_RESOURCE} is stalled. Its Stalled condition says why. Fix that, or leave a bad version with "
         f"`glowplug rollback {ARGUMENTS}`.",
         resource_queries.IS_STALLED,

@@ -22,12 +22,12 @@ def panels() -> Panels:
     ).decimals(0)
     # `or` takes the first that holds.
     state = (
-        f"4 * ({_chosen(ROLLED_BACK)} == 1) or 3 * ({_chosen(STALLED)} == 1) "
+        f"3 * ({_chosen(STALLED)} == 1) or 4 * ({_chosen(ROLLED_BACK)} == 1) "
         f"or 1 + ({_chosen(READY)} < bool {_chosen(DESIRED)})"
     )
     yield states(
         "State",
-        "Whether each VLLMDeployment is short of pods, stalled or rolled back.",
+        "Whether each VLLMDeployment is short of pods, stalled (as in a held-up rollback) or rolled back.",
         (9, 6),
         Query("{{deployment}}", state),
         {

@@ -13,15 +13,17 @@ ROLLBACKS, LEADER = "glowplug_operator_rollbacks_total", "glowplug_operator_lead
 MISSING = f"{DESIRED} - {READY}"
 
 _ON = f"on ({RESOURCE})"
-_ASLEEP = f'sum by ({RESOURCE}) (glowplug_phase{{phase="Asleep"}})'
-# Somebody has put those pods to sleep, and knows that they do not serve.
-_UNLESS_ASLEEP = f"unless {_ON} {_ASLEEP} >= max by ({RESOURCE}) ({MISSING})"
+_ASLEEP = 'glowplug_phase{phase="Asleep"}'
+# A pod warms up again after a wake. One that has since failed, restarted or gone is not waking.
+_ASLEEP_OR_WAKING = (
+    f'max_over_time({_ASLEEP}[5m]) and on ({POD}) glowplug_phase{{phase=~"Asleep|Warming"}} == 1'
+)
 # A pod that crashes in its warm-up, or tries it again, is not stalled all the time.
 _LATELY_STALLED = f"max_over_time({STALLED}[1m]) == 1"
 # How long an alert outlasts the operator's series. `GlowplugOperatorDown` has fired by then.
 _GAP = "10m"
-# How long a resource that is rolled back gets to start a pod, since its `Stalled` says nothing about that.
-_POD_START = "10m"
+# How long `GlowplugCapacityLost` waits for the pods once the stall has ended.
+_RECOVERY = "10m"
 
 
 def _indented(*lines: str) -> list[str]:
@@ -35,6 +37,11 @@ def _active(name: str) -> str:
 
 def _firing(*names: str) -> str:
     return f'ALERTS{{alertname=~"Glowplug({"|".join(names)})", alertstate="firing"}}'
+
+
+def _unless_all_missing_are(pods: str) -> str:
+    """Somebody has put those pods to sleep, and knows that they do not serve."""
+    return f"unless {_ON} sum by ({RESOURCE}) ({pods}) >= max by ({RESOURCE}) ({MISSING})"
 
 
 def _query(name: str, *condition: str, yields_to: tuple[str, ...] = ()) -> str:
@@ -72,7 +79,7 @@ NOT_SERVING = _query(
     f"    max_over_time({READY}[5m]) > 0 unless {_ON} min_over_time({DESIRED}[5m]) == 0",
     f"    or {_active('NotServing')}",
     "  )",
-    f"  {_UNLESS_ASLEEP}",
+    f"  {_unless_all_missing_are(_ASLEEP_OR_WAKING)}",
 )
 
 CAPACITY_LOST = _query(
@@ -80,21 +87,15 @@ CAPACITY_LOST = _query(
     f"{MISSING} > 0",
     f"  and {_ON} (",
     f"    {_LATELY_STALLED}",
-    f"    or max_over_time({STALLED}[{_POD_START}]) == 1 and {_ON} {_firing('CapacityLost')}",
+    f"    or max_over_time({STALLED}[{_RECOVERY}]) == 1 and {_ON} {_firing('CapacityLost')}",
     "  )",
-    f"  {_UNLESS_ASLEEP}",
-    f"  unless {_ON} (",
-    f"    {ROLLED_BACK} == 1 and {_ON} (",
-    f"      min_over_time({ROLLED_BACK}[{_POD_START}]) == 0",
-    f"      or min_over_time(({MISSING})[{_POD_START}:15s]) <= 0",
-    "    )",
-    "  )",
+    f"  {_unless_all_missing_are(_ASLEEP)}",
     yields_to=("NotServing",),
 )
 
 IS_STALLED = _query(
     "Stalled",
-    f"{_LATELY_STALLED} and {_ON} {ROLLED_BACK} == 0",
+    _LATELY_STALLED,
     # A pod that serves in spite of its failed warm-up is not what stalls the resource.
     f"  unless {_ON} ({_firing('WarmupFailed')} and on ({POD}) glowplug_ready == 0)",
     yields_to=("NotServing", "CapacityLost"),

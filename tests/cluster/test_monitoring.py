@@ -321,6 +321,10 @@ def test_the_variables_offer_the_pods(prometheus, llama):
 def test_every_alert_matches_real_series(prometheus, llama):
     expected = {name: alerts for name, (_, alerts) in FAULTS.items()} | {"llama": set(), "": set()}
     settles(lambda: {name: firing(prometheus, name) for name in expected}, expected)
+    # A rollback that has gone through is no stall.
+    for name, stalled in (("undone", 0), ("unplaced", 1)):
+        gauge = f'glowplug_operator_stalled{{deployment="{name}"}}'
+        settles(lambda gauge=gauge: prometheus.values(gauge), [stalled])
     rules = [rule for group in prometheus.api("rules")["groups"] for rule in group["rules"]]
     assert {rule["health"] for rule in rules} == {"ok"}
     for alert in prometheus.api("alerts")["alerts"]:

@@ -247,7 +247,7 @@ groups:
             max_over_time(glowplug_operator_ready_replicas[5m]) > 0 unless on (namespace, deployment) min_over_time(glowplug_operator_desired_replicas[5m]) == 0
             or ALERTS{alertname="GlowplugNotServing"}
           )
-          unless on (namespace, deployment) sum by (namespace, deployment) (glowplug_phase{phase="Asleep"}) >= max by (namespace, deployment) (glowplug_operator_desired_replicas - glowplug_operator_ready_replicas)
+          unless on (namespace, deployment) sum by (namespace, deployment) (max_over_time(glowplug_phase{phase="Asleep"}[5m]) and on (namespace, deployment, pod) glowplug_phase{phase=~"Asleep|Warming"} == 1) >= max by (namespace, deployment) (glowplug_operator_desired_replicas - glowplug_operator_ready_replicas)
         or last_over_time(glowplug_operator_desired_replicas[10m]) - last_over_time(glowplug_operator_ready_replicas[10m])
           and on (namespace, deployment) ALERTS{alertname="GlowplugNotServing"}
           unless on (namespace, deployment) glowplug_operator_desired_replicas
@@ -269,12 +269,6 @@ groups:
             or max_over_time(glowplug_operator_stalled[10m]) == 1 and on (namespace, deployment) ALERTS{alertname=~"Glowplug(CapacityLost)", alertstate="firing"}
           )
           unless on (namespace, deployment) sum by (namespace, deployment) (glowplug_phase{phase="Asleep"}) >= max by (namespace, deployment) (glowplug_operator_desired_replicas - glowplug_operator_ready_replicas)
-          unless on (namespace, deployment) (
-            glowplug_operator_rolled_back == 1 and on (namespace, deployment) (
-              min_over_time(glowplug_operator_rolled_back[10m]) == 0
-              or min_over_time((glowplug_operator_desired_replicas - glowplug_operator_ready_replicas)[10m:15s]) <= 0
-            )
-          )
         or last_over_time(glowplug_operator_desired_replicas[10m]) - last_over_time(glowplug_operator_ready_replicas[10m])
           and on (namespace, deployment) ALERTS{alertname="GlowplugCapacityLost"}
           unless on (namespace, deployment) glowplug_operator_desired_replicas
@@ -292,7 +286,7 @@ groups:
   - alert: GlowplugStalled
     expr: |-
       max by (namespace, deployment) (
-        max_over_time(glowplug_operator_stalled[1m]) == 1 and on (namespace, deployment) glowplug_operator_rolled_back == 0
+        max_over_time(glowplug_operator_stalled[1m]) == 1
           unless on (namespace, deployment) (ALERTS{alertname=~"Glowplug(WarmupFailed)", alertstate="firing"} and on (namespace, deployment, pod) glowplug_ready == 0)
         or last_over_time(glowplug_operator_desired_replicas[10m]) - last_over_time(glowplug_operator_ready_replicas[10m])
           and on (namespace, deployment) ALERTS{alertname="GlowplugStalled"}
@@ -304,7 +298,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: A change to a model cannot be rolled out.
+      summary: A change to a model cannot be rolled out or rolled back.
       description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} is stalled. Its Stalled condition says why. Fix that, or leave a bad version with `glowplug rollback {{ $labels.deployment
         }} -n {{ $labels.namespace }}`.
       runbook: docs/guides/runbook.md#glowplugstalled

@@ -1,13 +1,13 @@
 """Reads and annotates the one VLLMDeployment that a command names."""
 
 import contextlib
-import shlex
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from glowplug_cli.api_server import ReadError
-from glowplug_cli.status import gather, requests
+from glowplug_cli.status import gather
 from glowplug_cli.status.reader import Reader
+from glowplug_cli.status.target import Target as Target
 from glowplug_operator.api import names
 from glowplug_operator.api.types import Json, Status
 from glowplug_operator.kube.credentials import Login
@@ -23,33 +23,6 @@ class AskError(Exception):
 def listed(found: list[str]) -> str:
     more = f" and {len(found) - MAX_LISTED} more" if len(found) > MAX_LISTED else ""
     return ", ".join(found[:MAX_LISTED]) + more
-
-
-@dataclass(frozen=True)
-class Target:
-    """The resource as the user named it. The commands that a message gives go to the same cluster."""
-
-    name: str
-    namespace: str
-    context: str | None = None
-    kubeconfig: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
-
-    @property
-    def _cluster(self) -> list[str]:
-        given = {"--context": self.context, "--kubeconfig": self.kubeconfig}
-        return [f"{option} {shlex.quote(value)}" for option, value in given.items() if value]
-
-    def command(self, verb: str, *options: str) -> str:
-        return names.command(verb, self.namespace, self.name, *options, *self._cluster)
-
-    def kubectl(self, words: str) -> str:
-        return f"`{' '.join(['kubectl', words, '-n', self.namespace, *self._cluster])}`"
-
-    def withdrawal(self, annotation: str) -> str:
-        return f"`{' '.join([requests.withdrawal(self.namespace, self.name, annotation), *self._cluster])}`"
 
 
 @dataclass(frozen=True)

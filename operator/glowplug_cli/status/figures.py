@@ -17,6 +17,7 @@ from glowplug_agent.api.status import (
 from glowplug_agent.api.status import Status as Report
 from glowplug_agent.warmup.messages import size as size
 from glowplug_cli.status.model import Drift, LastRepair, Overview, PodView, RequestView, Workload
+from glowplug_cli.status.target import names_a_cluster
 from glowplug_operator.api.types import Condition
 
 Tone = Literal["good", "warn", "bad", "quiet"]
@@ -159,6 +160,9 @@ def next_command(command: str | None, *shown: str) -> str:
     """Returns the command, unless a message that is shown already gives one of its kind."""
     if command is None:
         return ""
+    # The operator's commands lack the user's options, and would go to the default cluster.
+    if names_a_cluster(command):
+        return command
     kind = " ".join(command.split()[:2])
     return "" if any(f"`{kind} " in message for message in shown) else command
 

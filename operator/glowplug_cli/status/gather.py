@@ -95,5 +95,6 @@ async def overview(
             )
         reports = await reports_of(reader, [pod for group in groups for pod in group.pods], notes)
     now = datetime.now(UTC).replace(microsecond=0)
-    workloads = sorted((views.workload(group, reports, now) for group in groups), key=urgency.of_workload)
+    found = (views.workload(group, reports, now, context, kubeconfig) for group in groups)
+    workloads = sorted(found, key=urgency.of_workload)
     return Overview(context=login.context, namespace=namespace, time=now, notes=notes, workloads=workloads)

@@ -1,7 +1,7 @@
 """Chooses the repair to advise for a verdict. `glowplug repair` makes the same choice."""
 
 from glowplug_cli.status.model import LastRepair
-from glowplug_operator.api import names
+from glowplug_cli.status.target import Target
 from glowplug_operator.api.types import Action
 from glowplug_operator.policy.drift.verdicts import CACHE_VERDICTS
 
@@ -25,5 +25,5 @@ def mildest(verdict: str, last: LastRepair | None, serving: int) -> tuple[Action
     )
 
 
-def repair_command(namespace: str, name: str, action: Action, pod: str) -> str:
-    return names.command("repair", namespace, name, "--action", action, "--pod", pod).strip("`")
+def repair_command(target: Target, action: Action, pod: str) -> str:
+    return target.command("repair", "--action", action, "--pod", pod).strip("`")

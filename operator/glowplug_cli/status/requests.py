@@ -1,15 +1,11 @@
 """Reads from a resource's status what became of a rollback, and of the requests in its annotations."""
 
 from glowplug_cli.status.model import RequestView, RollbackView
+from glowplug_cli.status.target import Target
 from glowplug_operator.api import names
 from glowplug_operator.api.conditions import REPAIRING, ROLLED_BACK, STALLED
 from glowplug_operator.api.types import Status
 from glowplug_operator.policy.repair import describe
-
-
-def withdrawal(namespace: str, name: str, annotation: str) -> str:
-    """Returns the command that removes a request."""
-    return f"kubectl annotate {names.SHORT_NAME}/{name} -n {namespace} {annotation}-"
 
 
 def why_repair_waits(status: Status) -> str:
@@ -33,17 +29,17 @@ def is_rolled_back(status: Status, replicas: int) -> bool:
     return is_applied and status.rollout is None and status.ready_replicas >= replicas
 
 
-def rollback(status: Status, replicas: int, namespace: str, name: str) -> RollbackView | None:
+def rollback(status: Status, replicas: int, target: Target) -> RollbackView | None:
     if status.rollback is None:
         return None
     return RollbackView(
         state="RolledBack" if is_rolled_back(status, replicas) else "RollingBack",
-        command=names.command("rollback", namespace, name, "--retry").strip("`"),
+        command=target.command("rollback", "--retry").strip("`"),
         **dict(status.rollback),
     )
 
 
-def held(status: Status, namespace: str, name: str) -> list[RequestView]:
+def held(status: Status, target: Target) -> list[RequestView]:
     """Returns the requests that were refused or have to wait."""
     return [
         RequestView(
@@ -51,7 +47,7 @@ def held(status: Status, namespace: str, name: str) -> list[RequestView]:
             text=request.text,
             state="Refused" if request.problem else "Waiting",
             message=request.problem or waiting,
-            command=withdrawal(namespace, name, annotation),
+            command=target.withdrawal(annotation).strip("`"),
         )
         for annotation, request, waiting in (
             (names.REPAIR_ANNOTATION, status.repair_request, why_repair_waits(status)),

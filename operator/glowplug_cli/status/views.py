@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from glowplug_agent.api.status import Status as Report
 from glowplug_cli.status import advice, remedies, requests, urgency
 from glowplug_cli.status.model import Drift, LastRepair, PodView, Workload
+from glowplug_cli.status.target import Target
 from glowplug_operator.api import names
 from glowplug_operator.api.types import DriftSpec, Json, Notice, Status
 from glowplug_operator.policy import drift, evictions, facts, warmth
@@ -156,8 +157,18 @@ def _warnings(
     return [*status.warnings, *(each for each in found if each.reason not in known)]
 
 
-def workload(group: Group, answers: Mapping[str, Report | str], now: datetime) -> Workload:
-    """Builds a workload's view. `answers` holds, by pod UID, the agent's report or why there is none."""
+def workload(
+    group: Group,
+    answers: Mapping[str, Report | str],
+    now: datetime,
+    context: str | None = None,
+    kubeconfig: str | None = None,
+) -> Workload:
+    """Builds a workload's view. `answers` holds, by pod UID, the agent's report or why there is none.
+
+    `context` and `kubeconfig` are the user's options, which the advised commands repeat.
+    """
+    target = Target(group.name, group.namespace, context, kubeconfig)
     status, policy = _state(group.resource)
     spec = group.resource.get("spec", {})
     views = [_pod(raw, answers.get(raw["metadata"]["uid"]), status, policy, now) for raw in group.pods]
@@ -167,7 +178,7 @@ def workload(group: Group, answers: Mapping[str, Report | str], now: datetime) -
         for view in views:
             if view.drift and view.drift.status == "True":
                 action = remedies.mildest(view.drift.reason, view.last_repair, serving)[0]
-                view.drift.command = remedies.repair_command(group.namespace, group.name, action, view.name)
+                view.drift.command = remedies.repair_command(target, action, view.name)
     served = (name for view in views if view.agent and view.agent.engine for name in view.agent.engine.models)
     return Workload(
         namespace=group.namespace,
@@ -177,7 +188,7 @@ def workload(group: Group, answers: Mapping[str, Report | str], now: datetime) -
         replicas=spec.get("replicas"),
         conditions=status.conditions,
         warnings=_warnings(group, answers, status, now),
-        rollback=requests.rollback(status, spec.get("replicas", 1), group.namespace, group.name),
-        requests=requests.held(status, group.namespace, group.name),
+        rollback=requests.rollback(status, spec.get("replicas", 1), target),
+        requests=requests.held(status, target),
         pods=sorted(views, key=urgency.of_pod),
     )

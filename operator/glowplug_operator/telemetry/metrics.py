@@ -49,7 +49,8 @@ EXHAUSTED = Gauge(
 )
 STALLED = Gauge(
     "glowplug_operator_stalled",
-    "1 while the resource's condition `Stalled` is true, as it also is after a rollback, otherwise 0.",
+    "1 while the resource's condition `Stalled` is true, otherwise 0. "
+    "A rollback counts only while it is held up, as `status.rollback.heldBy` shows.",
     _RESOURCE,
     registry=REGISTRY,
 )

@@ -28,10 +28,11 @@ class State:
 FULL, SHORT, DOWN = State(), State(ready=1), State(ready=0)
 STALLED, LOST = FULL.but(stalled=True), SHORT.but(stalled=True)
 GAP, UNEXPORTED = State(leader=None), State(exported=False)
-UNDONE = STALLED.but(rolled_back=True, rollbacks=("Crashing",))
+UNDONE = FULL.but(rolled_back=True, rollbacks=("Crashing",))
 BY_HAND = UNDONE.but(rollbacks=("Requested",))
 FIXED = FULL.but(rollbacks=UNDONE.rollbacks)
-ASLEEP, FAILED, SERVES_ANYWAY = ("Asleep", False), ("Failed", False), ("Failed", True)
+ASLEEP, WARMING = ("Asleep", False), ("Warming", False)
+FAILED, SERVES_ANYWAY = ("Failed", False), ("Failed", True)
 
 STORIES = {
     "NotServing": {
@@ -49,6 +50,16 @@ STORIES = {
         "fires if the only pod that was awake has gone": [
             (1, SHORT.but(agents=(ASLEEP,))),
             (1.25, DOWN.but(agents=(ASLEEP,)), "NotServing"),
+        ],
+        "fires for a pod that is lost soon after its wake": [
+            (0.5, DOWN.but(desired=1, agents=(ASLEEP,))),
+            (0.5, SHORT.but(desired=1)),
+            (1.25, DOWN.but(desired=1), "NotServing"),
+        ],
+        "not for a wake": [
+            (1, SHORT.but(desired=1)),
+            (2, DOWN.but(desired=1, agents=(ASLEEP,))),
+            (1.5, DOWN.but(desired=1, agents=(WARMING,))),
         ],
         "not for a moment": [(1, FULL), (1, DOWN), (1, FULL)],
         "not for a scale to zero and back": [(1, FULL), (2, DOWN.but(desired=0)), (2, DOWN), (6, DOWN)],
@@ -84,17 +95,16 @@ STORIES = {
             (6, GAP, "CapacityLost", "OperatorDown"),
             (5, GAP, "OperatorDown"),
         ],
-        "fires if a rollback does not bring the pod back": [
-            (1, FULL),
-            (0.5, LOST),
-            (12, UNDONE.but(ready=1), "RolledBack"),
-            (1.5, UNDONE.but(ready=1), "RolledBack", "CapacityLost"),
+        "fires on time for a resource that was rolled back long ago": [
+            (1.25, UNDONE, "RolledBack"),
+            (3, UNDONE.but(ready=1, stalled=True), "RolledBack"),
+            (0.25, UNDONE.but(ready=1, stalled=True), "RolledBack", "CapacityLost"),
         ],
         "not for a stall that is soon fixed": [(1.5, LOST), (2, SHORT), (2, SHORT)],
         "not once the resource is deleted": [(4, LOST, "CapacityLost"), (0.25, UNEXPORTED)],
-        "not for a pod's restart long after a rollback": [
-            (11, UNDONE, "RolledBack"),
-            (9, UNDONE.but(ready=1), "RolledBack"),
+        "not for a slow scale-up after a rollback": [
+            (0.25, UNDONE),
+            (14, UNDONE.but(desired=3), "RolledBack"),
         ],
     },
     "Stalled": {
@@ -104,6 +114,11 @@ STORIES = {
             (2, GAP, "Stalled"),
             (0.25, STALLED.but(leader="two"), "Stalled"),
             (1.25, FULL.but(leader="two")),
+        ],
+        "fires on time for a rollback by hand that is held up": [
+            (1, FULL),
+            (5, BY_HAND.but(stalled=True)),
+            (0.25, BY_HAND.but(stalled=True), "Stalled"),
         ],
         "fires alone if the missing pod is asleep": [(16, LOST.but(agents=(ASLEEP,)), "Stalled")],
         "fires beside a pod that serves unwarmed": [
@@ -132,12 +147,13 @@ STORIES = {
         "not for a surplus": [(16, FULL.but(ready=3))],
     },
     "RolledBack": {
-        "fires alone, until the spec changes": [
+        "fires alone though the pod takes ten minutes, until the spec changes": [
             (1, FULL),
             (0.5, LOST.but(agents=(FAILED,))),
             (1.25, UNDONE.but(ready=1), "RolledBack"),
-            (5, UNDONE.but(ready=1), "RolledBack"),
-            (10, UNDONE, "RolledBack"),
+            (2, UNDONE.but(ready=1), "RolledBack"),
+            (6.75, UNDONE.but(ready=1), "RolledBack"),
+            (6, UNDONE, "RolledBack"),
             (1, GAP, "RolledBack"),
             (0.25, UNDONE.but(leader="two", rollbacks=()), "RolledBack"),
             (0.25, FULL.but(leader="two")),

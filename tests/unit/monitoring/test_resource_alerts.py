@@ -59,5 +59,6 @@ def test_a_resource_raises_the_alerts_that_its_story_calls_for(tmp_path, alert, 
 
 def test_the_dashboard_shows_one_state_for_a_resource(tmp_path):
     expr = grafana.fill(dict(grafana.queries())["State"]["expr"])
-    scrapes = [scraped(state) for state in (FULL, SHORT, LOST, UNDONE.but(leader="two"))]
-    run_rules(tmp_path, scrapes, [(code, expr, {selector("", **RESOURCE): code}) for code in (1, 2, 3, 4)])
+    shown = [(FULL, 1), (SHORT, 2), (LOST, 3), (UNDONE.but(leader="two"), 4), (UNDONE.but(stalled=True), 3)]
+    checks = [(count, expr, {selector("", **RESOURCE): code}) for count, (_, code) in enumerate(shown, 1)]
+    run_rules(tmp_path, [scraped(state) for state, _ in shown], checks)

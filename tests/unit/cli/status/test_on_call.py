@@ -1,5 +1,6 @@
 """What somebody who was paged needs of `glowplug status`."""
 
+import html
 import json
 import re
 
@@ -10,7 +11,7 @@ from glowplug_agent.api.status import Load, Phase
 from glowplug_operator.api import names
 from tests.unit.cli.status.scenes import ROLLBACK, condition, gpu, pod, report, resource
 from tests.unit.cli.status.test_command import api as api
-from tests.unit.cli.status.test_command import pods, status, words
+from tests.unit.cli.status.test_command import kubeconfig, pods, status, words
 
 RETRY = "glowplug rollback llama -n prod --retry"
 REWARM = "glowplug repair llama -n prod --action Rewarm --pod llama-a"
@@ -66,8 +67,27 @@ def test_an_agent_without_those_figures_has_no_such_rows(api):
 def test_a_verdict_comes_with_its_command_once(api, agent, advice):
     drifting = condition("Drifting", "True", "Flushed", f"Pod llama-a, engine 0, rank 0: emptied.{advice}")
     api.lists[names.PLURAL], api.agents["llama-a"] = [resource(conditions=[drifting])], agent
-    assert [shown.count(REWARM) for shown in both()] == [1, 1]
+    # The verdict's own message leaves the action to the command.
+    command = r"glowplug repair llama -n prod (?:--action Rewarm )?--pod llama-a"
+    assert [len(re.findall(command, shown)) for shown in both()] == [1, 1]
     assert pods()["llama-a"]["drift"]["command"] == REWARM
+
+
+@pytest.mark.parametrize("is_advised", [False, True], ids=["alone", "beside the operator's"])
+def test_each_command_goes_to_the_cluster_that_was_read(api, tmp_path, monkeypatch, is_advised):
+    monkeypatch.chdir(tmp_path)
+    kubeconfig(tmp_path / "other", api.url, api.ca_file, name="far away")
+    conditions = [
+        condition("Drifting", "True", "Flushed", f"Pod llama-a: emptied.{f' Run `{REWARM}`.' * is_advised}"),
+        condition("Stalled", "True", "RolledBack", f"Gone back.{f' Run `{RETRY}`.' * is_advised}"),
+    ]
+    refused = {"text": "Boot", "problem": "Bad."}
+    api.lists[names.PLURAL] = [resource(conditions=conditions, rollback=ROLLBACK, repairRequest=refused)]
+    api.agents["llama-a"] = report(gpu(counts={"device_frees": 1}))
+    for options in ([], ["--html", "-"], ["-o", "json"]):
+        shown = html.unescape(words("--context", "far away", "--kubeconfig", "other", *options))
+        for command in (REWARM, RETRY, "kubectl annotate vllmd/llama -n prod glowplug.dev/repair-"):
+            assert shown.count(f"{command} --context 'far away' --kubeconfig other") == 1
 
 
 def test_an_injected_pod_is_not_advised_a_command_that_needs_a_resource(api):
