@@ -10,6 +10,7 @@ from glowplug_cli.ask.resource import Resource, Snapshot, Target, connected, lis
 from glowplug_cli.status import gather, remedies, requests, views
 from glowplug_cli.status.figures import counted
 from glowplug_cli.status.model import PodView
+from glowplug_cli.status.target import names_a_cluster
 from glowplug_operator.api import names
 from glowplug_operator.api.conditions import REPAIRING
 from glowplug_operator.api.types import REQUESTED, Action, Repair, Status, Step
@@ -71,7 +72,8 @@ class RepairFollower:
     def _stronger(self, text: str, pod: str, action: Action) -> str:
         """Returns a sentence with the command for another repair, unless the operator's `text` gives one."""
         command = self._target.command("repair", "--action", action, "--pod", pod)
-        return "" if "`glowplug repair " in text else f" For a {action}, run {command}."
+        is_given = "`glowplug repair " in text and not names_a_cluster(command)
+        return "" if is_given else f" For a {action}, run {command}."
 
     def _waiting(self, status: Status) -> list[str]:
         if not (status.repair_request and (why := requests.why_repair_waits(status))):

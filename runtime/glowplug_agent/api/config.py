@@ -174,9 +174,6 @@ class UserRequest(Strict):
             json.dumps(body, allow_nan=False)
         except (TypeError, ValueError):
             raise ValueError("should hold only JSON values") from None
-        # vLLM would ignore it there, and every answer would pass.
-        if isinstance(body.get("expect"), dict) and "contains" in body["expect"]:
-            raise ValueError("holds `expect`; move that out, beside `body`")
         return body
 
     @field_validator("expect")

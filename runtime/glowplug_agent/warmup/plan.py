@@ -271,7 +271,7 @@ def _user_requests(engine: Engine, own: Sequence[Request]) -> PlannedStep:
             # Only a request shows that the adapter works.
             actions += filter(None, [smallest(engine, str(action.body.get("lora_name")))])
     note = "" if own else "`warmup` lists no requests of your own."
-    return PlannedStep(USER_STEP, actions, note, required=True)
+    return PlannedStep(USER_STEP, actions, note, user_plan.misplaced_expect(own), required=True)
 
 
 _Builder = Callable[..., PlannedStep]

@@ -54,6 +54,17 @@ def was_done_before(request: Request, error: RequestError) -> bool:
     return error.status == 409 or (error.status == 400 and "already" in str(error).lower())
 
 
+def misplaced_expect(own: Sequence[Request]) -> str:
+    """Returns a warning for an `expect` inside a body. It is no error, since a body may hold any field."""
+    found = (each for each in own if isinstance(it := each.body.get("expect"), dict) and "contains" in it)
+    request = next(found, None)
+    return (
+        f"{request.origin} has `expect` in its `body`, where it checks nothing. Move it out."
+        if request
+        else ""
+    )
+
+
 def adapters_after(own: Sequence[Request]) -> dict[str, str | None]:
     """Maps each adapter that the requests load to its path, or to None if they unload it in the end."""
     return {

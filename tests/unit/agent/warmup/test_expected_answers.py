@@ -52,6 +52,12 @@ async def test_pod_that_serves_anyway_reports_the_wrong_answer(pod):
     assert ('"Lyon"' in status.message, (await pod.get("/readyz"))[0]) == (True, 200)
 
 
+async def test_expect_inside_the_body_is_sent_as_any_field_is_and_gets_a_warning(pod):
+    status = await pod.warm(requests=[{"path": ASK["path"], "body": BODY | {"expect": ASK["expect"]}}])
+    [warning] = status.warnings
+    assert "warmup.requests[0] has `expect` in its `body`" in warning
+
+
 async def test_refusal_fails_the_warm_up(pod):
     status = await pod.warm("Failed", requests=[ASK | {"body": BODY | {"model": "other"}}])
     assert "answered 404" in status.message
@@ -124,7 +130,6 @@ def test_request_that_expects_is_greedy_unless_it_says_otherwise(tmp_path, chang
         ({"path": "/v1/load_lora_adapter"}, "expect: needs generated text"),
         ({"body": {"echo": True}}, "expect: cannot be checked with `echo`"),
         ({"body": {"background": True}}, "expect: cannot be checked with `background`"),
-        ({"body": {"expect": ASK["expect"]}, "expect": None}, "body: holds `expect`; move that out"),
     ],
 )
 def test_expectation_that_cannot_work_is_refused(tmp_path, change, message):
