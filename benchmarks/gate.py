@@ -67,7 +67,7 @@ def start(folder: Path, model: str, gate: dict[str, Any] | None, cores: float = 
     if not (speed and len(speed["timings"]) == 3):
         sys.exit(f"The probe did not time every part: {status['message']} {step['detail']}")
     again = re.search(r"again in (\d+) round", step["detail"])
-    result = speed | {
+    result: dict[str, Any] = speed | {
         "ready": status["ready"],
         "rounds": int(again[1]) if again else 0,
         "seconds": step["seconds"],

@@ -28,12 +28,21 @@ MORE_RUNS_WITHIN = (10.0, 5.0, 1.0, 1.0)
 ROUNDS, PAUSE_SECONDS, ROUND_RUNS_WITHIN = 8, 1.0, (0.25, 0.25)
 # After this long, no more than the fewest rounds are begun.
 ROUNDS_SECONDS, FEWEST_ROUNDS = 45.0, 2
+# A pod has its GPU to itself, but shares a CPU with neighbours that may be busy for minutes.
+CPU_ROUNDS_SECONDS = 180.0
 # The most time that a pod gives a probe that decides nothing, and the least for one that does.
 PATIENCE_SECONDS = 30.0
 MAX_DEVICE_BYTES = 128
 
 NO_GATE = "The pod was told of no version to compare with, so it is not gated."
 _UNMEASURED = f"The pod stays unready, since {gate.FIELD} is set and its speed could not be compared."
+
+
+def has_another_round(rounds: int, seconds: float, *, cpu: bool) -> bool:
+    """Whether parts that are still in doubt are measured again, after `rounds` that took `seconds`."""
+    if rounds < FEWEST_ROUNDS:
+        return True
+    return seconds < CPU_ROUNDS_SECONDS if cpu else rounds < ROUNDS and seconds < ROUNDS_SECONDS
 
 
 class SpeedProbe:
@@ -91,8 +100,8 @@ class SpeedProbe:
         before = {worker.id: worker for worker in self._processes.workers}
         await self._measure(sender, self._parts, MORE_RUNS_WITHIN, deadline if self.decides else brief)
         rounds, since = 0, time.monotonic()
-        while (doubts := self._doubts()) and rounds < ROUNDS and time.monotonic() + PAUSE_SECONDS < deadline:
-            if rounds >= FEWEST_ROUNDS and time.monotonic() - since > ROUNDS_SECONDS:
+        while (doubts := self._doubts()) and time.monotonic() + PAUSE_SECONDS < deadline:
+            if not has_another_round(rounds, time.monotonic() - since, cpu=engine.cpu):
                 break
             rounds += 1
             await asyncio.sleep(PAUSE_SECONDS)

@@ -8,6 +8,7 @@ from glowplug_agent.api.speed import Gate, Speed, Timing
 from glowplug_agent.warmup.dialect import Dialect
 from glowplug_agent.warmup.gate import judge
 from glowplug_agent.warmup.needs import NotApplicableError
+from glowplug_agent.warmup.speed import has_another_round
 from glowplug_agent.warmup.speed_plan import parts, rehearsal
 from tests.rigs.pretend_reports import rows_of
 from tests.unit.agent.warmup.test_plan import GIB, LLAMA, with_limits
@@ -103,6 +104,20 @@ def test_a_part_is_too_slow_if_it_is_over_the_limit_and_beyond_timer_noise(old, 
     judgement = judged(own, serving, max_slowdown_percent=limit)
     assert (judgement.report.too_slow, judgement.slow) == (too_slow, ("decode",) * too_slow)
     assert judgement.report.slowdowns == {"prefill": 0, "decode": round(100 * (new / old - 1), 1)}
+
+
+@pytest.mark.parametrize(
+    ("rounds", "seconds", "on_a_gpu", "on_the_cpu"),
+    [
+        (7, 11, True, True),
+        (8, 12, False, True),
+        (3, 60, False, True),
+        (1, 200, True, True),
+        (2, 200, False, False),
+    ],
+)
+def test_verdict_is_quick_on_a_gpu_and_outwaits_neighbours_on_the_cpu(rounds, seconds, on_a_gpu, on_the_cpu):
+    assert [has_another_round(rounds, seconds, cpu=cpu) for cpu in (False, True)] == [on_a_gpu, on_the_cpu]
 
 
 def test_refusal_gives_the_figures_and_the_remedy():
