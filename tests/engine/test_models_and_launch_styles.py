@@ -136,9 +136,9 @@ def test_becomes_ready_and_answers_as_stock_vllm_does(tmp_path, case):
         assert answers(engine, case) == expected
         outcomes = {name: step["outcome"] for name, step in steps_of(status).items()}
         assert (status["warnings"], status["pluginErrors"]) == ([], [])
-        assert {outcomes[name] for name in case.passes | {"long-prompt", "full-batch", "verify"}} == {
-            "Passed"
-        }
+        assert {
+            outcomes[name] for name in case.passes | {"long-prompt", "full-batch", "verify", "speed"}
+        } == {"Passed"}
         assert {outcomes[name] for name in case.skips | {"arena"}} == {"Skipped"}
         assert [w["sample"]["hostRssBytes"] > 1 << 27 for w in status["workers"]] == [True] * case.workers
         ours = [line for line in engine.log.splitlines() if line.startswith("[glowplug]")]

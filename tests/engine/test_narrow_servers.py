@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 TINY = [str(MODELS / "tiny"), *SMALL, *FLOAT32, "--max-model-len", "512"]
 CLASSIFIER = [*TINY, "--convert", "classify", "--load-format", "dummy"]
-SAMPLING = {"streaming", "logprobs", "sampler-kernels", "long-prompt", "prompt-logprobs", "verify"}
+SAMPLING = {"streaming", "logprobs", "sampler-kernels", "long-prompt", "prompt-logprobs", "verify", "speed"}
 CHAT = "/v1/chat/completions"
 CHAT_LOGPROBS = (CHAT, {"messages": narrow.MESSAGES, "max_tokens": 2, "logprobs": True, "top_logprobs": 3})
 LOGPROBS = {"prompt": [5, 6, 7], "max_tokens": 2, "logprobs": 3, "return_tokens_as_token_ids": True}

@@ -59,7 +59,7 @@ def engine(tmp_path_factory):
 class TestWhisper:
     def test_it_is_warm_with_the_users_file_sent(self, engine):
         status = engine.status()
-        assert passed(status) >= {*SPEECH_STEPS, "requests", "verify"}
+        assert passed(status) >= {*SPEECH_STEPS, "requests", "verify", "speed"}
         assert status["warnings"] == []
 
     def test_nothing_compiles_after_ready(self, engine):
