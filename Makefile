@@ -92,7 +92,7 @@ test-gpu-engine: setup ## The warm-up and flat memory on a real GPU, with the `v
 # GPU=real uses the `vllm` on PATH and the machine's own GPU.
 GPU ?= pretend
 
-bench: bench-startup bench-models bench-strategies bench-cost bench-rewarm bench-first-request bench-drift bench-scale bench-check bench-help bench-stop bench-transfer bench-gate ## Run every benchmark
+bench: bench-startup bench-models bench-strategies bench-cost bench-rewarm bench-first-request bench-drift bench-scale bench-check bench-help bench-stop bench-rollback bench-transfer bench-gate ## Run every benchmark
 
 bench-startup: rig-gpu ## Time to Ready of stock, a first and a second pod: make bench-startup PARTS="stock second"
 	$(BIN)/python -m benchmarks.startup $(PARTS)
@@ -127,6 +127,9 @@ bench-help: setup ## How long `glowplug --help` takes
 bench-stop: rig-cpu ## How soon pods are gone that are deleted as they start: make bench-stop SEED=1
 	$(BIN)/python -m benchmarks.stop --seed $(or $(SEED),1)
 
+bench-rollback: setup ## How soon all pods serve again after a bad release: make bench-rollback FAULTS="flag slow"
+	$(BIN)/python -m benchmarks.rollback $(FAULTS)
+
 bench-transfer: setup ## What handing on a cache of 1 GiB costs the agents and the donor's users
 	$(BIN)/python -m benchmarks.transfer
 
@@ -139,7 +142,7 @@ soak: rig-gpu ## Twenty minutes of healthy traffic, in which no verdict may appe
 chaos: setup ## Fifteen minutes of seeded faults under streaming traffic: make chaos SEED=1
 	$(BIN)/python -m benchmarks.chaos --seed $(or $(SEED),1)
 
-.PHONY: bench-startup bench-models bench-drift bench-scale bench-check bench-help bench-stop bench-transfer bench-gate soak chaos
+.PHONY: bench-startup bench-models bench-drift bench-scale bench-check bench-help bench-stop bench-rollback bench-transfer bench-gate soak chaos
 .PHONY: test-slow test-gpu test-gpu-engine bench bench-strategies bench-cost bench-rewarm bench-first-request
 .PHONY: help setup lock rig-cpu rig-gpu test test-lane-engine test-lane-local test-lane-cluster check format test-unit test-unit-py313 test-engine
 

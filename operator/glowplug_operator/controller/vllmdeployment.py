@@ -255,7 +255,8 @@ class Reconciler:
         if self._spec is None:
             return set()
         spec, pods, reports = self._spec, facts.pods, facts.reports
-        gates = releases.gates(release.releases, facts.progress, reports, spec.rollout.max_slowdown_percent)
+        progress, limit = facts.progress, spec.rollout.max_slowdown_percent
+        gates = releases.gates(release.releases, progress, reports, limit) if progress else None
         told = await self._siblings.update(pods, reports, now, share=spec.shares_caches, gates=gates)
         self._is_stale |= bool(told)
         return told

@@ -92,10 +92,10 @@ def track(
 
 
 def gates(
-    releases: Sequence[Release], progress: Progress | None, reports: Mapping[str, Report], limit: int | None
+    releases: Sequence[Release], progress: Progress, reports: Mapping[str, Report], limit: int | None
 ) -> dict[str, Gate]:
     """Returns, by pod UID, what each starting pod of another template than the latest is compared with."""
-    if not releases or progress is None:
+    if not releases:
         return {}
     *earlier, serving = releases
     pods, rollout = progress.pods, progress.rollout

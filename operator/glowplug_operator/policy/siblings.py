@@ -87,7 +87,8 @@ def decide(
 ) -> dict[str, str]:
     """Returns the new annotation of each pod that needs one, by UID. `pods` are live, and in one namespace.
 
-    `key_for` gives the key of a pod that has none yet, and `gates` are by pod UID.
+    `key_for` gives the key of a pod that has none yet, and `gates` are by pod UID. Without them,
+    each pod keeps the gate that it has.
     """
     waiting = {pod.uid for pod in pods if not is_settled(pod, reports.get(pod.uid))}
     offers = list(_offers(pods, reports)) if waiting else []
@@ -96,7 +97,7 @@ def decide(
         told, shares = _told(pod), share and pod.shares
         donors = _donors(pod, offers) if shares and pod.uid in waiting else []
         # `settled` alone is not worth a write, and nor is the gate of a pod that has passed it.
-        gate = told.gate if told and pod.ready else (gates or {}).get(pod.uid)
+        gate = (told and told.gate) if pod.ready or gates is None else gates.get(pod.uid)
         if told is None or (told.share, told.donors, told.gate) != (shares, donors, gate):
             key = told.key if told else key_for(pod)
             new = Told(share=shares, key=key, donors=donors, gate=gate, settled=pod.uid not in waiting)

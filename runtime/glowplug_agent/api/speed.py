@@ -45,15 +45,26 @@ class Gate(Model):
     passed: list[str] = Field(default_factory=list, max_length=MAX_DEVICES)
 
 
+def seconds_for(speed: Speed, name: str, size: int) -> float | None:
+    """Returns what that work takes by these figures, or None if they do not tell.
+
+    A batch is as large as the engine allows. So batches of any size compare by their sequences per second,
+    and a version that takes far fewer at once is slower.
+    """
+    for each in speed.timings:
+        if each.name == name and each.seconds > 0 and min(each.size, size) > 0:
+            return each.seconds * size / each.size if each.size == size or name.endswith("batch") else None
+    return None
+
+
 def slowdowns(own: Speed, serving: Speed) -> dict[str, float]:
-    """Returns how much longer each part took, in percent, for the parts that both ran at the same size."""
+    """Returns how much longer each part took, in percent, for the parts that can be compared."""
     if not own.device or own.device != serving.device:
         return {}
-    theirs = {(each.name, each.size): each.seconds for each in serving.timings if each.seconds > 0}
     return {
-        each.name: round(100 * (each.seconds / theirs[each.name, each.size] - 1), 1)
+        each.name: round(100 * (each.seconds / theirs - 1), 1)
         for each in own.timings
-        if (each.name, each.size) in theirs
+        if (theirs := seconds_for(serving, each.name, each.size))
     }
 
 

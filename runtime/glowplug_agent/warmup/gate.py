@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from glowplug_agent.api.speed import Gate, Speed, SpeedReport, describe, slowdowns
+from glowplug_agent.api.speed import Gate, Speed, SpeedReport, Timing, describe, seconds_for, slowdowns
 
 # A part that lost less than this is never too slow. Scheduling alone moves a request's time by that much.
 NOISE_SECONDS = 0.005
@@ -40,7 +40,7 @@ def judge(own: Speed, planned: Collection[tuple[str, int]], gate: Gate | None) -
         report.comparison = f"Not compared: {_why_not(own.device, gate)}."
         return Judgement(report)
     report.slowdowns = percents = slowdowns(own, serving)
-    theirs = {(each.name, each.size): each.seconds for each in serving.timings if each.seconds > 0}
+    theirs = {part: seconds for part in planned if (seconds := seconds_for(serving, *part))}
     ours = {each.name: each for each in own.timings}
     untimed = tuple(name for name, size in planned if name not in ours and (name, size) in theirs)
     unlike = [name for name, size in planned if (name, size) not in theirs]
@@ -55,6 +55,7 @@ def judge(own: Speed, planned: Collection[tuple[str, int]], gate: Gate | None) -
     times = {name: (ours[name].seconds, theirs[name, ours[name].size]) for name in percents}
     slow = {
         name: f"{name} took {_time(new)} against {_time(old)} ({percents[name]:.0f}% slower)"
+        + _about_size(ours[name], serving)
         for name, (new, old) in times.items()
         if percents[name] > limit and new - old > NOISE_SECONDS
     }
@@ -64,6 +65,11 @@ def judge(own: Speed, planned: Collection[tuple[str, int]], gate: Gate | None) -
         f"{', '.join(slow.values())}. Revert the change, or raise {FIELD}."
     )
     return Judgement(report, tuple(slow), untimed, refusal if slow else "")
+
+
+def _about_size(own: Timing, serving: Speed) -> str:
+    size = next(each.size for each in serving.timings if each.name == own.name)
+    return "" if size == own.size else f" at the rate of {size} sequences in place of {own.size}"
 
 
 def _why_not(device: str, gate: Gate) -> str:

@@ -67,6 +67,8 @@ class WarmupRun:
         self._fatal = fatal if self._serves_anyway else {*fatal} & {Step.RECORDED_KERNELS, Step.SPEED}
         # After a death the records are read only in their own step, so that a second one names the cause.
         self._loads_early = not (fatal or after_flush)
+        # So too the speed probe, which `verify` otherwise sends first.
+        self._rehearses = not (after_flush or Step.VERIFY in fatal)
         self._failures: list[str] = []
         self._prove: Callable[[], Proof] | None = None
         self._plan: dict[str, PlannedStep] = {}
@@ -169,7 +171,7 @@ class WarmupRun:
         await self._measured_step(Step.ARENA, proof.arena)
         repeated = [step for step in repeats(self.engine, skip, own) if step.name not in broken]
         left_out, seconds = {*skip, *broken}, sender.seconds_left() * EXPLORING_SHARE
-        repeated += [] if self._after_flush else speed_plan.rehearsal(self.engine, left_out)
+        repeated += speed_plan.rehearsal(self.engine, left_out) if self._rehearses else []
         exploring = Exploring(self.engine, left_out, self._records, seconds, self._after_flush)
         await self._measured_step(Step.VERIFY, partial(proof.verify, repeated, exploring))
         dialect = self.engine.dialect

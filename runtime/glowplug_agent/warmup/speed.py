@@ -100,6 +100,8 @@ class SpeedProbe:
         before = {worker.id: worker for worker in self._processes.workers}
         await self._measure(sender, self._parts, MORE_RUNS_WITHIN, deadline if self.decides else brief)
         rounds, since = 0, time.monotonic()
+        # One sample never condemns a version, however little time the warm-up has left.
+        deadline = max(deadline, since + PATIENCE_SECONDS)
         while (doubts := self._doubts()) and time.monotonic() + PAUSE_SECONDS < deadline:
             if not has_another_round(rounds, time.monotonic() - since, cpu=engine.cpu):
                 break

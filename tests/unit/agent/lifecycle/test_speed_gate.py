@@ -222,6 +222,23 @@ async def test_ungated_pod_goes_without_a_probe_that_killed_vllm(pod, release):
     assert "vLLM stopped in it" in status.warnings[0]
 
 
+async def test_probe_that_killed_vllm_inside_verify_is_next_sent_in_its_own_step(pod, release):
+    async def kill(_, body):
+        if body.get("max_tokens") == 16 and len(body["prompt"]) == 2:
+            pod.engine.workers[0]["crash"] = "RuntimeError: boom"
+            pod.engine.report()
+            await hang()
+
+    release.fault = kill
+    messages = [(await release.start("Failed", skip=[*{*QUICK} - {Step.VERIFY}])).message]
+    for _ in range(2):
+        await pod.engine.stop()
+        await release.new_engine().start()
+        status = await release.next_verdict()
+        messages.append(status.message)
+    assert ("`verify`" in messages[0], "`speed`" in messages[1], status.phase) == (True, True, "Warm")
+
+
 async def test_skipped_probe_lets_a_gated_pod_through_and_says_so(release):
     release.gate()
     release.seconds = 2

@@ -120,6 +120,13 @@ def test_verdict_is_quick_on_a_gpu_and_outwaits_neighbours_on_the_cpu(rounds, se
     assert [has_another_round(rounds, seconds, cpu=cpu) for cpu in (False, True)] == [on_a_gpu, on_the_cpu]
 
 
+@pytest.mark.parametrize(("size", "seconds", "percent"), [(8, 0.25, 700), (128, 0.6, 20), (512, 1.5, -25)])
+def test_batches_of_different_sizes_are_compared_by_their_rate(size, seconds, percent):
+    judgement = judged(speed(size=size, batch=seconds), speed(size=256, batch=1), max_slowdown_percent=30)
+    assert judgement.report.slowdowns == {"batch": percent}
+    assert ("256 sequences in place of 8" in judgement.refusal) is (percent > 30)
+
+
 def test_refusal_gives_the_figures_and_the_remedy():
     refusal = judged(speed(decode=1.5), speed(decode=0.5), max_slowdown_percent=30).refusal
     assert "decode took 1.50 s against 500 ms (200% slower)" in refusal

@@ -102,6 +102,15 @@ async def test_raising_the_limit_lets_a_halted_pod_through_and_rolls_nothing_bac
     assert (flags(world), world.created) == (["--slow"] * 2, 2)
 
 
+async def test_invalid_spec_lets_no_halted_pod_through():
+    world = await fleet(onFailure="Halt")
+    world.edit(args=["--slow"])
+    await world.until(lambda: world.reason() == "TooSlow")
+    world.edit(gpus=-1)
+    await world.run(60)
+    assert (world.reason(), flags(world)) == ("InvalidSpec", [""] * 2)
+
+
 async def test_version_is_good_although_some_replicas_never_had_a_node():
     world = World(2, replicas=3, rollout=GUARDED)
     await world.run(100)
