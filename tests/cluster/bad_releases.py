@@ -17,7 +17,7 @@ QUESTION = {
 ROLLOUT = {"onFailure": "Rollback", "maxSlowdownPercent": 30, "surgeWaitSeconds": 3}
 # Each one's edit, and the cause that is to be given.
 BAD = {
-    "flag": ({"args": [*SOUND, "--no-such-flag"]}, "Crashing"),
+    "flag": ({"args": [*SOUND, "--no-such-flag"]}, "BadFlag"),
     "image": ({"image": "localhost/absent:1"}, "ImagePullFailed"),
     "crash": ({"args": [*SOUND, "--die-when-asked"]}, "WarmupFailed"),
     "answer": ({"args": [*SOUND, "--answer=Lyon"]}, "WarmupFailed"),

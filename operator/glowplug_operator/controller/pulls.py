@@ -1,4 +1,4 @@
-"""Tells from the kubelet's events whether it is pulling an image again.
+"""Tells from the kubelet's events whether a pull that has failed is still getting its second try.
 
 A pod's status goes on showing a failed pull while the next attempt downloads, which takes minutes for vLLM.
 """
@@ -21,7 +21,8 @@ async def _is_pulling(cluster: Cluster, namespace: str, pod: Pod) -> bool:
         max((each.get("lastTimestamp") or "" for each in events if each.get("reason") in reasons), default="")
         for reasons in (("Pulling",), ("Failed", "BackOff"))
     )
-    return began > ended
+    failed = (each for each in events if each.get("message", "").startswith("Failed to pull"))
+    return began > ended or sum(each.get("count") or 1 for each in failed) == 1
 
 
 async def under_way(cluster: Cluster, namespace: str, pods: Sequence[Pod]) -> list[Pod]:

@@ -77,7 +77,7 @@ class Pod:
     shares: bool = True
     # The namespace and the name of its VLLMDeployment. None for an injected pod.
     resource: tuple[str, str] | None = None
-    # True if its status shows a failed pull, and the kubelet is trying again.
+    # True if its status shows a failed pull, and the kubelet is trying again or has tried only once.
     is_pulling: bool = False
 
     @property

@@ -1,17 +1,25 @@
 """Decides whether the template that is being rolled out has failed. A wait for a node is no failure."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from glowplug_agent.api.status import Phase
 from glowplug_agent.api.status import Status as Report
 from glowplug_operator.api.types import RolloutSpec
 from glowplug_operator.policy import evictions, patience
-from glowplug_operator.policy.diagnosis import TOO_SLOW, Obstacle, diagnose, names_missing_object, refused
-from glowplug_operator.policy.facts import EndedPod, Pod
+from glowplug_operator.policy.diagnosis import (
+    TOO_SLOW,
+    Obstacle,
+    cannot_pull,
+    diagnose,
+    names_missing_object,
+    refused,
+)
+from glowplug_operator.policy.facts import LONG_AGO, EndedPod, Pod
 from glowplug_operator.policy.rollout import Progress
 
-# How long a failed pull or a missing Secret may last while pods are lacking. The kubelet tries twice in it.
+# How long a failed pull or a missing Secret may last while pods are lacking.
 URGENT_SECONDS = 30
 # An older eviction may be from an earlier attempt at the same template. A loop soon brings another.
 _RECENT = timedelta(minutes=2)
@@ -52,8 +60,10 @@ def _failures(
             why = diagnose(pod, report, at_first_exit=is_urgent)
             if why.reason == TOO_SLOW and report and not _is_still_too_slow(report, pods, policy):
                 continue
+            # The kubelet shows a failed pull only when it next tries, so that wait began with the pod.
+            waited = replace(pod, state_changed=LONG_AGO) if cannot_pull(pod) else pod
             why = patience.with_start(why, pod, rollout.deadline_seconds, now)
-            yield patience.with_pod(why, pod, policy, now, seconds)
+            yield patience.with_pod(why, waited, policy, now, seconds)
     ended = [pod for pod in ended if pod.template_hash == rollout.template_hash]
     evicted = evictions.explain(ended, pods, now)
     if evicted and evicted.reason == evictions.EVICTED and any(now - pod.ended < _RECENT for pod in ended):

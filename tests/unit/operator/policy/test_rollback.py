@@ -139,11 +139,14 @@ async def test_pull_that_fails_for_a_moment_is_no_failure():
     assert flags(world) == ["--new"] * 2
 
 
-@pytest.mark.parametrize(("last", "is_rolled_back"), [("Pulling", False), ("BackOff", True)])
-async def test_pull_that_is_being_tried_again_is_no_failure(last, is_rolled_back):
+@pytest.mark.parametrize(
+    ("tries", "last", "is_rolled_back"), [(2, "Pulling", False), (1, "BackOff", False), (2, "BackOff", True)]
+)
+async def test_pull_is_a_failure_only_after_two_tries_and_between_tries(tries, last, is_rolled_back):
     world = await fleet()
     reasons = ["Pulling", "Failed", last]
     world.pull_events = [{"reason": reason, "lastTimestamp": str(at)} for at, reason in enumerate(reasons)]
+    world.pull_events[1] |= {"message": 'Failed to pull image "a": EOF', "count": tries}
     world.edit(args=["--no-image"])
     await world.run(200)
     assert is_back(world) is is_rolled_back
