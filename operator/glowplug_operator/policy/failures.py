@@ -20,7 +20,7 @@ from glowplug_operator.policy.facts import LONG_AGO, EndedPod, Pod
 from glowplug_operator.policy.rollout import Progress
 
 # How long a failed pull or a missing Secret may last while pods are lacking.
-URGENT_SECONDS = 30
+URGENT_SECONDS = 20
 # An older eviction may be from an earlier attempt at the same template. A loop soon brings another.
 _RECENT = timedelta(minutes=2)
 _JUST_READY = timedelta(minutes=10)

@@ -132,7 +132,7 @@ async def test_pull_that_fails_for_a_moment_is_no_failure():
     new = world.alive[-1]
     new.waits, new.due = "ErrImagePull", world.now + 40
     new.set_ready(False)
-    await world.run(20)
+    await world.run(10)
     new.waits = None
     new.set_ready(False)
     await world.settle()
