@@ -230,8 +230,16 @@ def test_a_lasting_error_ends_the_command(api, monkeypatch, code, outage, words)
     assert (result.exit_code, words in result.stderr) == (1, True)
 
 
+@pytest.fixture
+def terminal():
+    """A shell starts a background job with SIGINT ignored, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize(("options", "code"), [("--no-wait", 0), ("--timeout 0.05s", 1), ("", 130)])
-def test_the_request_outlives_the_command(api, monkeypatch, options, code):
+def test_the_request_outlives_the_command(api, terminal, monkeypatch, options, code):
     monkeypatch.setattr(follow, "POLL_SECONDS", 0.01)
     world = api.start(replicas=1)
     if not options:
