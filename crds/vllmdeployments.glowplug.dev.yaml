@@ -665,7 +665,6 @@ spec:
                     description: Why it is not carried out.
                     type: string
                   waiting:
-                    default: ''
                     description: Why its next repair has not started.
                     type: string
               releases:
@@ -710,11 +709,9 @@ spec:
                                   description: The time of its fastest run.
                                   type: number
                     specHash:
-                      default: ''
                       description: The spec that it was made from, if that is known.
                       type: string
                     missingFor:
-                      default: ''
                       description: The failed template whose rollback did not find this one.
                       type: string
               rollback:
@@ -737,7 +734,6 @@ spec:
                     description: The reason of the failure, or `Requested`.
                     type: string
                   message:
-                    default: ''
                     description: The failure, with its remedy.
                     type: string
                   startedAt:
@@ -748,14 +744,12 @@ spec:
                     description: The spec that it holds back. Another one is rolled out.
                     type: string
                   render:
-                    default: ''
                     description: A hash of the annotation `glowplug.dev/render` at the time.
                     type: string
                   maxSlowdownPercent:
                     type: integer
                     description: The limit, if the version was too slow.
                   heldBy:
-                    default: ''
                     description: The reason that stalls the pods of `to`, if one does.
                     type: string
               rollbackRequest:
@@ -768,7 +762,6 @@ spec:
                     description: The annotation's value.
                     type: string
                   problem:
-                    default: ''
                     description: Why it was not carried out.
                     type: string
             default:

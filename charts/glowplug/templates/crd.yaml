@@ -668,7 +668,6 @@ spec:
                     description: Why it is not carried out.
                     type: string
                   waiting:
-                    default: ''
                     description: Why its next repair has not started.
                     type: string
               releases:
@@ -713,11 +712,9 @@ spec:
                                   description: The time of its fastest run.
                                   type: number
                     specHash:
-                      default: ''
                       description: The spec that it was made from, if that is known.
                       type: string
                     missingFor:
-                      default: ''
                       description: The failed template whose rollback did not find this one.
                       type: string
               rollback:
@@ -740,7 +737,6 @@ spec:
                     description: The reason of the failure, or `Requested`.
                     type: string
                   message:
-                    default: ''
                     description: The failure, with its remedy.
                     type: string
                   startedAt:
@@ -751,14 +747,12 @@ spec:
                     description: The spec that it holds back. Another one is rolled out.
                     type: string
                   render:
-                    default: ''
                     description: A hash of the annotation `glowplug.dev/render` at the time.
                     type: string
                   maxSlowdownPercent:
                     type: integer
                     description: The limit, if the version was too slow.
                   heldBy:
-                    default: ''
                     description: The reason that stalls the pods of `to`, if one does.
                     type: string
               rollbackRequest:
@@ -771,7 +765,6 @@ spec:
                     description: The annotation's value.
                     type: string
                   problem:
-                    default: ''
                     description: Why it was not carried out.
                     type: string
             default:

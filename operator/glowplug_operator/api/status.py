@@ -1,4 +1,7 @@
-"""The status of a `VLLMDeployment`. It holds all that a restarted operator needs to carry on."""
+"""The status of a `VLLMDeployment`. It holds all that a restarted operator needs to carry on.
+
+A new field takes its empty value from a `default_factory`, which puts no default in the CRD.
+"""
 
 import re
 from enum import StrEnum
@@ -101,7 +104,7 @@ class RepairRequest(Model):
     pods: list[str] = Field(default_factory=list, description="The pods that are still to be repaired.")
     repair: str = Field("", description="The id of its latest repair.")
     problem: str = Field("", description="Why it is not carried out.")
-    waiting: str = Field("", description="Why its next repair has not started.")
+    waiting: str = Field(default_factory=str, description="Why its next repair has not started.")
 
 
 class RolloutRecord(Model):
@@ -117,8 +120,12 @@ class Release(Model):
     speeds: list[Speed] = Field(
         default_factory=list, description="The median of its pods' speed probes, for each GPU model."
     )
-    spec_hash: str = Field("", description="The spec that it was made from, if that is known.")
-    missing_for: str = Field("", description="The failed template whose rollback did not find this one.")
+    spec_hash: str = Field(
+        default_factory=str, description="The spec that it was made from, if that is known."
+    )
+    missing_for: str = Field(
+        default_factory=str, description="The failed template whose rollback did not find this one."
+    )
 
 
 class Rollback(Model):
@@ -127,17 +134,21 @@ class Rollback(Model):
     failed: str = Field(description="The hash of the spec's template, which was given up.")
     to: str = Field(description="The hash of the template that runs in its place.")
     cause: str = Field(description=f"The reason of the failure, or `{REQUESTED}`.")
-    message: str = Field("", description="The failure, with its remedy.")
+    message: str = Field(default_factory=str, description="The failure, with its remedy.")
     started_at: AwareDatetime = Field(description="When it was decided.")
     spec_hash: str = Field(description="The spec that it holds back. Another one is rolled out.")
-    render: str = Field("", description=f"A hash of the annotation `{names.RENDER_ANNOTATION}` at the time.")
+    render: str = Field(
+        default_factory=str, description=f"A hash of the annotation `{names.RENDER_ANNOTATION}` at the time."
+    )
     max_slowdown_percent: int | None = Field(None, description="The limit, if the version was too slow.")
-    held_by: str = Field("", description="The reason that stalls the pods of `to`, if one does.")
+    held_by: str = Field(
+        default_factory=str, description="The reason that stalls the pods of `to`, if one does."
+    )
 
 
 class RollbackRequest(Model):
     text: str = Field(description="The annotation's value.")
-    problem: str = Field("", description="Why it was not carried out.")
+    problem: str = Field(default_factory=str, description="Why it was not carried out.")
 
 
 class Status(Model):
