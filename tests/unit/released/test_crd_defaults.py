@@ -16,5 +16,5 @@ def defaulted(schema, path=""):
 
 def test_only_the_fields_of_the_first_release_have_defaults():
     schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
-    released = Path(__file__).with_name("cec6b2f_crd_defaults.txt").read_text().split()
+    released = Path(__file__).with_name("cec6b2f_crd_defaults.paths").read_text().split()
     assert sorted(defaulted(schema)) == released

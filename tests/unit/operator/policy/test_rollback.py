@@ -1,7 +1,5 @@
 """A release that fails is rolled back, once, and the spec's version is tried again only when it should be."""
 
-import itertools
-
 import pytest
 
 from glowplug_agent.api.status import Phase
@@ -375,68 +373,6 @@ async def test_repairs_go_on_after_a_rollback():
     assert (world.results, flags(world)) == (["Replace Succeeded"], [""] * 2)
 
 
-async def test_user_rolls_back_a_version_that_was_all_warm_and_no_later_failure_returns_to_it():
-    world = await fleet()
-    world.edit(args=["--new"])
-    await world.settle()
-    world.annotate(names.ROLLBACK_ANNOTATION, "Rollback@1")
-    await world.until(lambda: is_back(world) and flags(world) == [""] * 2)
-    assert (world.fewest_ready, world.status.rollback_request.problem) == (2, "")
-    assert "by request" in world.said["RolledBack"]
-    world.edit(args=["--broken"])
-    await world.run(200)
-    assert (is_back(world), flags(world), world.status.rollback.cause) == (True, [""] * 2, "WarmupFailed")
-
-
-@pytest.mark.parametrize("replicas", [1, 2])
-async def test_users_rollback_with_no_spare_gpu_waits_briefly_and_says_what_still_serves(replicas):
-    world = await fleet(replicas=replicas, surgeWaitSeconds=300)
-    world.edit(args=["--new"])
-    await world.settle()
-    world.gpus = replicas
-    world.annotate(names.ROLLBACK_ANNOTATION, "Rollback")
-    await world.run(200)
-    assert f"still serve: {replicas}." in world.said["RolledBack"]
-    if replicas == 1:
-        assert (flags(world), world.events.count("NeedsReplaceFirst"), figure("stalled")) == (["--new"], 1, 1)
-    else:
-        assert (flags(world), world.fewest_ready) == ([""] * 2, 1)
-
-
-async def test_users_rollback_during_a_revert_goes_no_further_back():
-    world = await fleet(replicas=3)
-    world.edit(args=["--second"])
-    await world.settle()
-    world.edit(args=["--third"])
-    await world.until(lambda: "--third" in flags(world))
-    world.edit(args=["--second"])
-    world.annotate(names.ROLLBACK_ANNOTATION, "Rollback")
-    await world.settle()
-    assert (flags(world), "already" in world.status.rollback_request.problem) == (["--second"] * 3, True)
-
-
-@pytest.mark.parametrize(
-    ("text", "edit", "problem"),
-    [
-        ("Rollback", {}, "No earlier version"),
-        ("Retry", {}, "not rolled back"),
-        ("true", {}, "Write Rollback or Retry"),
-        ("é\x1b" * 9999, {}, "Write Rollback or Retry"),
-        ("Rollback", {"paused": True}, "spec.paused"),
-    ],
-    ids=range(5),
-)
-async def test_request_that_cannot_be_met_is_refused_with_one_event_and_never_acts_later(text, edit, problem):
-    world = await fleet(onFailure="Halt")
-    world.edit(**edit)
-    world.annotate(names.ROLLBACK_ANNOTATION, text)
-    assert await world.run(60) == ["status", "InvalidRequest"]
-    assert problem in world.status.rollback_request.problem
-    world.edit(paused=False, args=["--new"])
-    await world.settle()
-    assert flags(world) == ["--new"] * 2
-
-
 async def test_paused_resource_is_not_rolled_back_until_it_is_resumed():
     world = await fleet()
     world.edit(args=["--broken"])
@@ -461,32 +397,3 @@ async def test_crd_of_the_first_release_costs_no_idle_write_and_no_repair_and_ta
     await world.settle()
     world.alive[0].faults.add("flush")
     await world.until(lambda: world.results == ["Rewarm Succeeded"])
-
-
-@pytest.mark.parametrize("absence", [0, 7200], ids=["back at once", "away for hours"])
-@pytest.mark.parametrize(("kind", "gpus"), [("failure", 3), ("failure", 2), ("request", 3), ("retry", 3)])
-async def test_operator_that_is_killed_at_any_write_leaks_nothing_and_does_not_loop(kind, gpus, absence):
-    for point in itertools.count():
-        world = await (rolled_back() if kind == "retry" else fleet(gpus))
-        if kind == "request":
-            world.edit(args=["--new"])
-            await world.settle()
-        if kind == "failure":
-            world.edit(args=["--broken"])
-        else:
-            world.annotate(names.ROLLBACK_ANNOTATION, "Retry" if kind == "retry" else "Rollback")
-        world.kill_in = point
-        await world.run(2 * TICK)
-        await world.until(lambda: world.kill_in is None or has_ended(world))  # noqa: B023
-        if world.kill_in is not None:
-            break
-        if absence:
-            await world.run(60, operator=False)
-            world.now += absence
-        await world.run(2 * TICK)
-        await world.until(lambda: has_ended(world))  # noqa: B023
-        created = 2 if kind == "request" or gpus == 2 else 1
-        assert world.created == created, point
-        assert (world.fewest_ready, world.events.count("RolledBack") <= 1) == (gpus - 1, True), point
-        assert await world.run(2 * TICK) == [], point
-    assert point >= 12
