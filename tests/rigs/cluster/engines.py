@@ -35,6 +35,14 @@ def cpu() -> dict[str, Any]:
     return _spec("cpu", _environment("cpu"), {})
 
 
+def cpu_across_pods() -> dict[str, Any]:
+    """Undoes run.sh's keeping to loopback, which leaves vLLM with the addresses that its pod is given."""
+    spec = cpu()
+    undo = ["env", "-u", "GLOO_SOCKET_IFNAME", "-u", "NCCL_SOCKET_IFNAME", "VLLM_HOST_IP=$(VLLM_HOST_IP)"]
+    spec["podTemplate"]["spec"]["containers"][0]["command"] = ["/rigs/cpu/run.sh", *undo, "vllm", "serve"]
+    return spec
+
+
 def gpu() -> dict[str, Any]:
     """It shares the rig's compile caches, which take minutes to fill."""
     state = CACHE / "gpu/state"

@@ -34,9 +34,10 @@ def build_kernel(name):
 class Server(Reporter):
     role = "server"
 
-    def __init__(self, port):
+    def __init__(self, port, nodes=1):
         super().__init__()
-        self.settings = reports.settings(port) | {"api_key": os.environ.get("VLLM_API_KEY", "")}
+        key = os.environ.get("VLLM_API_KEY", "")
+        self.settings = reports.settings(port) | {"api_key": key, "world_size": nodes}
         self.open, self.begun, self.draining, self.deaf = set(), 0, False, False
 
     def obey(self, command):
@@ -58,9 +59,9 @@ class Core(Reporter):
 class Worker(Reporter):
     role = "worker"
 
-    def __init__(self):
+    def __init__(self, **facts):
         super().__init__()
-        self.state, self.faults = reports.worker(), {}
+        self.state, self.faults = reports.worker() | facts, {}
         self.counters = self.state["sample"]["allocator"]
         self.counters["device_total_bytes"] = 1 << 40
         self._arena_due = self._warm = False

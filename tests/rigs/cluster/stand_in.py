@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
+from pretend_nodes import Followers, follow, join
 from pretend_plugin import Core, Server, Worker, build_kernel, triton_cache
 from pretend_reports import rows_of
 
@@ -38,6 +39,14 @@ parser.add_argument("--step-seconds", type=float, default=0, help="for each toke
 parser.add_argument("--hold-mib", type=int, default=0)
 parser.add_argument("--header", action="append", default=[], help="must equal the variable of its name")
 parser.add_argument("--import-seconds", type=float, default=0, help="in which it handles no SIGTERM")
+parser.add_argument(
+    "--nnodes", type=int, default=1, help="each has one rank, whatever the parallel sizes say"
+)
+parser.add_argument("--node-rank", type=int, default=0)
+parser.add_argument("--master-addr")
+parser.add_argument("--headless", action="store_true", help="its port takes faults and nothing else")
+parser.add_argument("--tensor-parallel-size", "-tp", type=int)
+parser.add_argument("--pipeline-parallel-size", "-pp", type=int)
 args = parser.parse_args()
 time.sleep(args.import_seconds)
 # Process 1 ignores a signal for which it has no handler. Like vLLM, this cuts every stream.
@@ -52,7 +61,16 @@ started, held = time.time(), b"!" * (args.hold_mib << 20)
 time.sleep(args.start_seconds)
 if args.crash:
     raise RuntimeError(args.crash)
-server, worker = Server(args.port), Worker()
+place = {"rank": args.node_rank, "world_size": args.nnodes, "headless": args.headless}
+server, worker = Server(args.port, args.nnodes), Worker(**place if args.nnodes > 1 else {})
+followers = Followers(0 if args.headless else args.nnodes - 1)
+if args.headless:
+    threading.Thread(target=follow, args=(join(args.master_addr), worker)).start()
+
+
+def step(rows=1):
+    followers.step(rows)
+    worker.step(rows)
 
 
 def fault(kind):
@@ -83,12 +101,15 @@ class Handler(BaseHTTPRequestHandler):
     def stream(self, tokens):
         self.begin(200, Transfer_Encoding="chunked", Warm=worker.is_warm())
         for _ in range(tokens):
-            worker.step()
+            step()
             self.wfile.write(b"a\r\ndata: {}\n\n\r\n")
             time.sleep(TOKEN_SECONDS)
         self.wfile.write(b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n")
 
     def refused(self):
+        if args.headless and self.path != "/fault":
+            self.answer(404, {"detail": "Not Found"})
+            return True
         given = {name: self.headers[name] for name in args.header}
         if self.path.startswith("/v1/") and any(value != os.environ[name] for name, value in given.items()):
             self.answer(401, {"error": f"Who is {given}?"})
@@ -133,7 +154,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.stream(body.get("max_tokens", 16))
         if args.die_when_asked:
             os._exit(1)
-        worker.step(rows := rows_of(body))
+        step(rows := rows_of(body))
         time.sleep(args.step_seconds * min(body.get("max_tokens", 1), 16))
         return self.answer(200, {"choices": [{"text": args.answer}], "usage": {"completion_tokens": rows}})
 
@@ -142,7 +163,7 @@ ThreadingHTTPServer.request_queue_size = 128
 listener = ThreadingHTTPServer((args.host, args.port), Handler)
 threading.Thread(target=listener.serve_forever).start()
 if has_plugin:
-    for process in (Core(), worker, server):
+    for process in (worker,) if args.headless else (Core(), worker, server):
         process.start()
 while args.fault and not worker.is_warm():
     time.sleep(0.5)
