@@ -126,6 +126,7 @@ def _settings(args: Any, config: Any, tasks: Any) -> dict[str, Any]:
         "sequences_per_request": min(getattr(envs, name, sys.maxsize) for name in _REQUEST_LIMITS),
         "servers": getattr(parallel, "_api_process_count", 1) * ports(),
         "engines": parallel.data_parallel_size_local * ports(),
+        "all_engines": _all_engines(parallel),
         "ranks": getattr(parallel, "local_world_size", parallel.world_size),
         "world_size": parallel.world_size,
         "token_id_requests": any(
@@ -134,6 +135,12 @@ def _settings(args: Any, config: Any, tasks: Any) -> dict[str, Any]:
         "limits": limits(config),
         "prompt_embeds": safe_hooks.attempt("prompt embeds", _prompt_embeds, config.model_config) or "",
     }
+
+
+def _all_engines(parallel: Any) -> int:
+    """How many engine cores the server sends to. 0 if a balancer in front gives it only its own pod's."""
+    is_local = any(getattr(parallel, f"data_parallel_{mode}_lb", False) for mode in ("external", "hybrid"))
+    return 0 if is_local else getattr(parallel, "data_parallel_size", 0)
 
 
 def _prompt_embeds(model: Any) -> str:

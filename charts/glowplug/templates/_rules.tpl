@@ -14,6 +14,10 @@
 - apiGroups: [apps]
   resources: [deployments]
   verbs: [get, list, watch, create, patch]
+# For spec.nodes. A rule needs no CRD, so this one is there whether or not LeaderWorkerSet is installed.
+- apiGroups: [leaderworkerset.x-k8s.io]
+  resources: [leaderworkersets]
+  verbs: [get, create, patch]
 # A rollback takes the earlier pod template from its ReplicaSet.
 - apiGroups: [apps]
   resources: [replicasets]

@@ -63,6 +63,8 @@ spec:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
           message: 'the name also names a Service: use at most 63 lower-case letters, digits and dashes, start with
             a letter and do not end with a dash'
+        - rule: '!has(self.spec.nodes) || self.spec.nodes == 1 || size(self.metadata.name) <= 46'
+          message: with spec.nodes above 1 the name may have at most 46 characters; shorten it
         properties:
           apiVersion:
             type: string
@@ -76,6 +78,10 @@ spec:
             - model
             - image
             type: object
+            x-kubernetes-validations:
+            - message: nodes cannot change between 1 and more, since another kind of workload would run the pods;
+                create a second resource, move the traffic, and delete this one
+              rule: (has(self.nodes) && self.nodes > 1) == (has(oldSelf.nodes) && oldSelf.nodes > 1)
             properties:
               model:
                 description: 'What `vllm serve` loads: a name on the Hugging Face Hub, or a path in the container.'
@@ -89,10 +95,17 @@ spec:
                 type: string
               replicas:
                 default: 1
-                description: How many pods to run.
+                description: How many pods to run, or groups of `nodes`.
                 maximum: 10000
                 minimum: 0
                 type: integer
+              nodes:
+                maximum: 128
+                minimum: 1
+                type: integer
+                description: How many pods each replica spans. Above 1, a LeaderWorkerSet runs them, and it is also
+                  the pipeline-parallel size, unless `args` set a parallel size or name a `--config` file. It cannot
+                  change between 1 and more.
               gpus:
                 default: 1
                 description: GPUs for each pod; 0 for a CPU image. Above 1 it is also the tensor-parallel size,

@@ -25,9 +25,26 @@ config_option = click.option("--config", metavar="FILE", help="A YAML file with 
 @port_option
 @host_option
 @config_option
+@click.option(
+    "--group",
+    metavar="HOST,...",
+    help=f"For a multi-node model: every node's agent, the leader's first, or `{names.LWS_GROUP}`.",
+)
+@click.option(
+    "--node-rank",
+    type=click.IntRange(0),
+    help="This node's place in --group, from 0.  [default: the command's --node-rank]",
+)
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @errors.reporting_bad_input()
-def run(port: int, host: str | None, config: str | None, command: tuple[str, ...]) -> None:
+def run(
+    port: int,
+    host: str | None,
+    config: str | None,
+    command: tuple[str, ...],
+    group: str | None = None,
+    node_rank: int | None = None,
+) -> None:
     """Run vLLM as a child process, and warm it.
 
     Signals go on to vLLM, and its exit code is this command's.
@@ -36,8 +53,10 @@ def run(port: int, host: str | None, config: str | None, command: tuple[str, ...
     Examples:
       glowplug run -- vllm serve meta-llama/Llama-3.1-8B
       glowplug run --config warmup.yaml -- vllm serve meta-llama/Llama-3.1-8B
+      glowplug run --group gpu-a,gpu-b -- vllm serve MODEL --nnodes 2 --node-rank 0 ...
     """
     from glowplug_agent.api.errors import InputError
+    from glowplug_agent.group import nodes
     from glowplug_agent.launch.main import run_with_child
     from glowplug_agent.warmup.user_requests import load_requests
     from glowplug_cli.config_file import load_agent_config
@@ -47,7 +66,8 @@ def run(port: int, host: str | None, config: str | None, command: tuple[str, ...
         raise InputError(f"{config}: lifecycle: needs a pod. Remove it; vLLM's `--shutdown-timeout` drains.")
     # Check the requests now, so that a bad line is reported before the engine spends minutes starting.
     load_requests(settings.warmup)
-    sys.exit(run_with_child(command, settings, host, port))
+    node = nodes.rank_in(command) if node_rank is None else node_rank
+    sys.exit(run_with_child(command, settings, host, port, nodes.find(group, node, port, os.environ)))
 
 
 @click.command(hidden=True)

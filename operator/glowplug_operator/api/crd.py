@@ -72,7 +72,12 @@ def definition() -> Json:
         "description": "vLLM pods that are Ready only when they are warm, and a Service in front of them.",
         "required": ["spec"],
         "x-kubernetes-validations": [
-            {"rule": f"self.metadata.name.matches('{types.NAME_PATTERN}')", "message": types.NAME_RULE}
+            {"rule": f"self.metadata.name.matches('{types.NAME_PATTERN}')", "message": types.NAME_RULE},
+            {
+                "rule": "!has(self.spec.nodes) || self.spec.nodes == 1 || "
+                f"size(self.metadata.name) <= {types.MAX_GROUP_NAME}",
+                "message": types.GROUP_NAME_RULE,
+            },
         ],
         "properties": {
             "apiVersion": {"type": "string"},

@@ -21,6 +21,7 @@ SIBLINGS_ANNOTATION = f"{GROUP}/siblings"
 # Tells Prometheus how to scrape vLLM.
 SCHEME_ANNOTATION = f"{GROUP}/scheme"
 TEMPLATE_ANNOTATION = f"{GROUP}/template-hash"
+NODES_ANNOTATION = f"{GROUP}/nodes"
 
 # What users put on a resource.
 REPAIR_ANNOTATION = f"{GROUP}/repair"
@@ -46,6 +47,7 @@ WARNINGS_ANNOTATION = f"{GROUP}/warnings"
 APPLIED_ANNOTATION = f"{GROUP}/applied-hash"
 SPEC_ANNOTATION = f"{GROUP}/spec-hash"
 RENDERED_ANNOTATION = f"{GROUP}/rendered-template"
+EARLIER_ANNOTATION = f"{GROUP}/earlier-templates"
 RETRY_ANNOTATION = f"{GROUP}/retried-at"
 
 # Kubernetes' own.

@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from glowplug_operator.api import names
 from glowplug_operator.api.types import Json
 
 _LWS = "leaderworkerset.sigs.k8s.io"
 GROUP_LABEL = f"{_LWS}/name"
+GROUP_INDEX_LABEL, WORKER_INDEX_LABEL = f"{_LWS}/group-index", f"{_LWS}/worker-index"
 # These name each of their ReplicaSets after themselves and the hash in this label.
 _OVER_REPLICA_SETS = {"pod-template-hash": "Deployment", "rollouts-pod-template-hash": "Rollout"}
 _REVISION_LABELS = (f"{_LWS}/template-revision-hash", *_OVER_REPLICA_SETS, "controller-revision-hash")
@@ -28,12 +30,25 @@ def workload(metadata: Mapping[str, Any]) -> tuple[str, ...]:
         for label, kind in _OVER_REPLICA_SETS.items():
             if stem and labels.get(label) == suffix:
                 return kind, stem
-    if owner["kind"] == "StatefulSet" and (index := labels.get(f"{_LWS}/worker-index")):
+    if owner["kind"] == "StatefulSet" and (index := labels.get(WORKER_INDEX_LABEL)):
         # One StatefulSet holds the leaders, and each group's workers have their own.
-        name, group = labels.get(GROUP_LABEL), labels.get(f"{_LWS}/group-index")
+        name, group = labels.get(GROUP_LABEL), labels.get(GROUP_INDEX_LABEL)
         if owner["name"] == (name if index == "0" else f"{name}-{group}"):
             return "LeaderWorkerSet", name, index
     return owner["kind"], owner["name"], owner.get("uid", "")
+
+
+def leader_of(metadata: Mapping[str, Any]) -> str:
+    """Returns the name of a LeaderWorkerSet worker's leader pod, or "" for any other pod."""
+    match workload(metadata):
+        case ("LeaderWorkerSet", name, index) if index != "0":
+            return f"{name}-{metadata['labels'].get(GROUP_INDEX_LABEL)}"
+    return ""
+
+
+def serving(name: str, *, is_group: bool) -> dict[str, str]:
+    """Returns the selector of a resource's pods that have an API server."""
+    return names.selector(name) | ({WORKER_INDEX_LABEL: "0"} if is_group else {})
 
 
 def label_value(name: str) -> str:

@@ -46,6 +46,15 @@ NAME_RULE = (
 _OBJECT_NAME = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
 _ONE_SOURCE = "give value or valueFrom, not both"
 MAX_REPLICAS = 10000
+MAX_NODES = 128
+# A StatefulSet's name may have 52 characters, and that of a group's workers ends in the group's index.
+MAX_GROUP_NAME = 46
+GROUP_NAME_RULE = f"with spec.nodes above 1 the name may have at most {MAX_GROUP_NAME} characters; shorten it"
+_SAME_KIND = (
+    "(has(self.nodes) && self.nodes > 1) == (has(oldSelf.nodes) && oldSelf.nodes > 1)",
+    "nodes cannot change between 1 and more, since another kind of workload would run the pods; "
+    "create a second resource, move the traffic, and delete this one",
+)
 _PERCENT = r"^([1-9][0-9]?|100)%$"
 _SIZE = r"^([0-9]+(\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)$"
 
@@ -199,6 +208,8 @@ class BudgetSpec(Strict):
 
 
 class Spec(Strict):
+    model_config = Strict.model_config | {"json_schema_extra": rules(_SAME_KIND)}
+
     # A new field defaults to None: see "Add a spec field" in docs/contributing.md.
     model: Text = Field(
         pattern=r"^[^-\s]",
@@ -210,7 +221,15 @@ class Spec(Strict):
         max_length=1024,
         description="A vLLM image whose entry point is `vllm serve`, as the official ones' is.",
     )
-    replicas: int = Field(1, ge=0, le=MAX_REPLICAS, description="How many pods to run.")
+    replicas: int = Field(1, ge=0, le=MAX_REPLICAS, description="How many pods to run, or groups of `nodes`.")
+    nodes: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_NODES,
+        description="How many pods each replica spans. Above 1, a LeaderWorkerSet runs them, and it is also "
+        "the pipeline-parallel size, unless `args` set a parallel size or name a `--config` file. It cannot "
+        "change between 1 and more.",
+    )
     gpus: int = Field(
         1,
         ge=0,
@@ -275,6 +294,11 @@ class Spec(Strict):
         return self
 
     @property
+    def is_group(self) -> bool:
+        """Whether each replica is a group of pods."""
+        return (self.nodes or 1) > 1
+
+    @property
     def shares_caches(self) -> bool:
         cache = self.cache or Cache()
         # A claim holds the caches already.
@@ -301,6 +325,12 @@ class Resource(Strict):
     kind: str
     metadata: Metadata
     spec: Spec
+
+    @model_validator(mode="after")
+    def _can_name_its_groups(self) -> Self:
+        if self.spec.is_group and len(self.metadata.name) > MAX_GROUP_NAME:
+            raise ValueError(f"metadata.name: {GROUP_NAME_RULE}")
+        return self
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Applies one resource's children: its Deployment, Service and PodDisruptionBudget."""
+"""Applies one resource's children: its Deployment or LeaderWorkerSet, Service and PodDisruptionBudget."""
 
 import contextlib
 from collections import Counter
@@ -10,7 +10,7 @@ from glowplug_operator.api import names
 from glowplug_operator.api.conditions import READY, RETRYING, ROLLED_BACK, ROLLING_BACK
 from glowplug_operator.api.types import Json, Notice, Resource, Status, Step
 from glowplug_operator.controller import adoption, edits, peers
-from glowplug_operator.controller.history import History
+from glowplug_operator.controller.child_kinds import Groups, SinglePods
 from glowplug_operator.controller.pdb import BUDGET, OtherBudgets, OwnBudget
 from glowplug_operator.controller.redact import without_values
 from glowplug_operator.controller.undone_edits import UndoneEdits
@@ -33,6 +33,7 @@ _NOT_APPLIED = (
     "ApplyRefused",
     "ApplyFailing",
     "NameTaken",
+    "LeaderWorkerSetMissing",
     "Paused",
     ROLLING_BACK,
     ROLLED_BACK,
@@ -131,30 +132,26 @@ def _holds(live: Json, child: Json) -> bool:
     return all(pinned_template.contains(live[part], child[part]) for part in ("metadata", "spec"))
 
 
-def _paused_changes(wanted: Json, wanted_service: Json, live: dict[str, Json]) -> Obstacle | None:
+def _paused_changes(
+    wanted: Json, running: Json | None, wanted_service: Json, live: dict[str, Json]
+) -> Obstacle | None:
     """Returns an obstacle if `spec.paused` is holding back a change."""
 
     def summary(child: Json) -> object:
         annotations = child["spec"]["template"]["metadata"].get("annotations", {})
         return child["spec"]["replicas"], annotations.get(names.TEMPLATE_ANNOTATION)
 
-    if DEPLOYMENT not in live or SERVICE not in live:
+    if running is None or SERVICE not in live:
         return _PAUSED
     # The stamp alone would also differ after a restore, and the fields alone after an edit by hand.
     stamp = live[SERVICE]["metadata"].get("annotations", {}).get(names.APPLIED_ANNOTATION)
     is_served = stamp in (None, digest(wanted_service)) or _holds(live[SERVICE], wanted_service)
-    return None if is_served and summary(live[DEPLOYMENT]) == summary(wanted) else _PAUSED
+    return None if is_served and summary(running) == summary(wanted) else _PAUSED
 
 
-def _pod_labels(live: dict[str, Json], found: list[facts.Pod]) -> list[Json]:
-    future = [live[DEPLOYMENT]["spec"]["template"]["metadata"]["labels"]] if DEPLOYMENT in live else []
-    return [*future, *(dict(pod.labels) for pod in found)]
-
-
-def _rollout_facts(live: Json, replicas: int) -> facts.Rollout:
-    seen = facts.rollout(live)
-    # An admission policy may quote what it refuses.
-    return replace(seen, desired=replicas, refusal=seen.refusal and without_values(seen.refusal, live))
+def _pod_labels(running: Json | None, found: list[facts.Pod]) -> list[Json]:
+    future = [running["spec"]["template"]["metadata"]["labels"]] if running else []
+    return [*future, *(dict(pod.labels) for replica in found for pod in replica.pods)]
 
 
 class Children:
@@ -173,10 +170,19 @@ class Children:
         self._agent_defaults = agent_defaults
         self._applied: dict[str, str] = {}
         self._failures = Counter[str]()
-        self._history = History(cluster, namespace, name)
+        self.workload = SinglePods(cluster, namespace, name)
         self._was_applied = False
         self.budget = OwnBudget(budgets, namespace, name)
         self.undone = UndoneEdits(namespace, name)
+
+    def choose_kind(self, *, is_group: bool) -> None:
+        if is_group != isinstance(self.workload, Groups):
+            self.workload = (Groups if is_group else SinglePods)(self._cluster, self._namespace, self._name)
+
+    def _running(self, live: dict[str, Json]) -> Json | None:
+        """Returns the child that runs the pods, as a Deployment."""
+        child = live.get(self.workload.kind)
+        return child and self.workload.as_deployment(child)
 
     async def update(
         self,
@@ -191,14 +197,14 @@ class Children:
 
         `is_partial` is true if the stored spec has fields that this release does not know.
         """
-        spec = resource.spec
+        spec, workload, kind = resource.spec, self.workload, self.workload.kind
         self.budget.forget()
         self._was_applied = _was_applied(resource, status)
         live, taken = await self._claim(resource)
-        if obstacle := taken.get(DEPLOYMENT) or taken.get(SERVICE):
+        if obstacle := taken.get(kind) or taken.get(SERVICE):
             return Outcome(obstacle=obstacle)
 
-        running, outdated, is_lost = live.get(DEPLOYMENT), False, False
+        running, outdated, is_lost = self._running(live), False, False
         warnings: list[Notice] = []
         try:
             fresh = deployment(resource, self._agent_image, self._agent_defaults)
@@ -209,45 +215,51 @@ class Children:
         else:
             running = running and peers.without_restarts(running, fresh)
             held = rollback.holds(status.rollback, spec, asked)
-            if held and (earlier := await self._history.with_template(held.to, running, fresh)):
+            if held and (earlier := await workload.history.with_template(held.to, running, fresh)):
                 kept = pinned_template.restore(fresh, earlier)
             else:
-                earlier = await self._history.to_keep(spec, running, fresh, found)
+                earlier = await workload.history.to_keep(spec, running, fresh, found)
                 kept = pinned_template.keep(
                     fresh, spec, earlier, asked, was_applied=self._was_applied, is_partial=is_partial
                 )
                 outdated, is_lost = kept["spec"]["template"] != fresh["spec"]["template"], held is not None
             wanted = _adjusted(kept, resource, status, running, found)
             if spec.paused:
-                obstacle = _paused_changes(wanted, service(resource), live)
+                obstacle = _paused_changes(wanted, running, service(resource), live)
             else:
-                obstacle, warnings = await self._apply_deployment(wanted, live, found)
+                releases = {*(each.template_hash for each in status.releases), *(p.release for p in found)}
+                child = workload.manifest(wanted, live.get(kind), releases)
+                obstacle, warnings = await self._apply_workload(child, live, found)
 
         outcome = Outcome(None, obstacle, outdated)
-        if DEPLOYMENT in live:
-            if spec.paused and rollout.Progress(facts.rollout(live[DEPLOYMENT]), found).is_rolling_out:
+        if running := self._running(live):
+            if spec.paused and rollout.Progress(facts.rollout(running), found).is_rolling_out:
                 obstacle = obstacle or _PAUSED
-                await self._set(live, "paused", True)
+                await self._set(live, workload.pause(live[kind], found))
             elif obstacle and not spec.paused:
                 # The pods that run are still scaled.
                 spare = spec.replicas > 0 and _being_replaced(status) is not None
                 with contextlib.suppress(ClusterError):
-                    await self._set(live, "replicas", spec.replicas + spare)
-            outcome = Outcome(_rollout_facts(live[DEPLOYMENT], spec.replicas), obstacle, outdated)
+                    await self._set(live, {"replicas": spec.replicas + spare})
+            seen = await workload.rollout(live[kind], spec, found)
+            # An admission policy may quote what it refuses.
+            seen = replace(seen, refusal=seen.refusal and without_values(seen.refusal, live[kind]))
+            outcome = Outcome(seen, obstacle, outdated)
 
         if not spec.paused:
             outcome = replace(outcome, service_obstacle=await self._apply(service(resource), live))
         budgets, notices = await self.budget.decide(
             resource,
-            status.overdue_replicas,
-            _pod_labels(live, found),
+            rollout.unready_pods(found, status.overdue_replicas),
+            _pod_labels(running, found),
             exists=BUDGET in live,
             is_taken=BUDGET in taken,
         )
         failures = [] if spec.paused else [await self._apply(child, live) for child in budgets]
         warnings += [Notice(reason=each.reason, message=each.message) for each in failures if each]
+        must_retry = bool(warnings) or workload.must_poll
         return replace(
-            outcome, notices=[*warnings, *notices], must_retry=bool(warnings), has_lost_template=is_lost
+            outcome, notices=[*warnings, *notices], must_retry=must_retry, has_lost_template=is_lost
         )
 
     async def _claim(self, resource: Resource) -> tuple[dict[str, Json], dict[str, Obstacle]]:
@@ -255,8 +267,14 @@ class Children:
         live: dict[str, Json] = {}
         orphans: dict[str, Json] = {}
         taken: dict[str, Obstacle] = {}
-        for kind in (DEPLOYMENT, SERVICE, BUDGET):
-            if (child := await self._cluster.get(kind, self._namespace, self._name)) is None:
+        for kind in (self.workload.kind, SERVICE, BUDGET):
+            try:
+                child = await self._cluster.get(kind, self._namespace, self._name)
+            except ClusterError as error:
+                if kind != self.workload.kind or (obstacle := self.workload.explain(error)) is None:
+                    raise
+                return live, {kind: obstacle}
+            if child is None:
                 continue
             if adoption.is_owned(child, resource):
                 live[kind] = child
@@ -285,10 +303,12 @@ class Children:
         if change:
             live[kind] = await self._cluster.patch(kind, self._namespace, self._name, change)
 
-    async def _set(self, live: dict[str, Json], field: str, value: int) -> None:
-        if live[DEPLOYMENT]["spec"].get(field) != value:
-            await self._patch(DEPLOYMENT, live, {"spec": {field: value}})
-            self.undone.patched(DEPLOYMENT, field, value)
+    async def _set(self, live: dict[str, Json], fields: Json) -> None:
+        kind = self.workload.kind
+        if not pinned_template.contains(live[kind]["spec"], fields):
+            await self._patch(kind, live, {"spec": fields})
+            for field in fields:
+                self.undone.patched(kind, field, live[kind]["spec"].get(field))
 
     def _is_in_place(self, child: Json, live: Json) -> bool:
         fingerprint = _fingerprint(child, live)
@@ -296,21 +316,21 @@ class Children:
             self._applied[child["kind"]] = fingerprint
         return self._applied.get(child["kind"]) == fingerprint
 
-    async def _apply_deployment(
+    async def _apply_workload(
         self, wanted: Json, live: dict[str, Json], found: list[facts.Pod]
     ) -> tuple[Obstacle | None, list[Notice]]:
         """Applies it with the labels that it has, if Kueue refuses to change the queue of running pods."""
-        if DEPLOYMENT not in live:
+        if (kind := wanted["kind"]) not in live:
             return await self._apply(wanted, live), []
-        wanted = peers.sparing_starting_pods(wanted, live[DEPLOYMENT], found)
-        present = peers.labels(live[DEPLOYMENT])
+        wanted = peers.sparing_starting_pods(wanted, live[kind], found)
+        present = peers.labels(live[kind])
         refusal = await self._apply(wanted, live)
         if refusal is None or not refusal.stalled or peers.labels(wanted) == present:
             return refusal, []
         if obstacle := await self._apply(peers.relabelled(wanted, present), live):
             return obstacle, []
         message = (
-            "The Deployment keeps its old labels. Kueue takes another queue only while no pod is Ready, so "
+            f"The {kind} keeps its old labels. Kueue takes another queue only while no pod is Ready, so "
             f"scale to 0 and back, and it never lets go of one. {refusal.message}"
         )
         return None, [Notice(reason="LabelRefused", message=message)]
@@ -329,6 +349,8 @@ class Children:
             if kind == DEPLOYMENT:
                 await self._patch(kind, live, edits.additions(live[kind], child))
         except ClusterError as error:
+            if kind == self.workload.kind and (obstacle := self.workload.explain(error)):
+                return obstacle
             why = without_values(str(error), child)
             if error.code in _REFUSALS or _BAD_TYPE in why:
                 return Obstacle("ApplyRefused", f"The API server refuses the {kind}: {why}", stalled=True)

@@ -11,7 +11,7 @@ from glowplug_operator.api import names
 from glowplug_operator.api.types import Json, Spec
 from glowplug_operator.controller import peers
 from glowplug_operator.kube.cluster import Cluster, ClusterError
-from glowplug_operator.manifests.pinned_template import made_from, rendered_hash, spec_hash
+from glowplug_operator.manifests.pinned_template import made_from, recorded, rendered_hash, spec_hash
 from glowplug_operator.policy.facts import Pod
 
 log = logging.getLogger(__name__)
@@ -71,3 +71,10 @@ class History:
         )
         found = max(filter(fits, own), key=_revision, default=None)
         return found and peers.without_restarts(found, fresh)
+
+
+class RecordedHistory(History):
+    """For a LeaderWorkerSet, whose controller deletes the earlier revisions when a rollout ends."""
+
+    async def _find(self, deployment: Json, fresh: Json, fits: Callable[[Json], bool]) -> Json | None:
+        return next(filter(fits, recorded(deployment)), None)

@@ -78,7 +78,9 @@ class InjectedPodsReconciler:
             # An order needs the pod's new version.
             await self.gather()
 
-        ready = [pod for pod in self._pods if pod.ready]
+        # A group's leader reports its workers' ranks too.
+        workers = {uid for uid, report in self._recent.reports.items() if report.leader}
+        ready = [pod for pod in self._pods if pod.ready and pod.uid not in workers]
         answered = {pod.uid: report for pod, report in zip(heard, answers, strict=True) if report}
         reports = {pod.uid: answered[pod.uid] for pod in ready if pod.uid in answered}
         _, self._pending_verdicts = drift.assess(

@@ -26,7 +26,7 @@ from glowplug_operator.kube.cluster import Cluster, ClusterError
 from glowplug_operator.manifests.agent_defaults import NO_DEFAULTS, AgentDefaults
 from glowplug_operator.policy import drift, events, patience, releases, repair, rollback, status, warmth
 from glowplug_operator.policy.diagnosis import Obstacle
-from glowplug_operator.policy.facts import LONG_AGO, Pod, departures, ended_pods, is_ours, live_pods
+from glowplug_operator.policy.facts import LONG_AGO, Pod, ended_pods
 from glowplug_operator.policy.repair.choice import EXHAUSTED
 from glowplug_operator.policy.repair.fleet import DryRunNeededError, Fleet
 from glowplug_operator.telemetry import metrics
@@ -137,8 +137,11 @@ class Reconciler:
         if self._crd_is_outdated is None:
             self._crd_is_outdated = any(each.reason == _CRD_OUTDATED.reason for each in self._status.warnings)
         items = await self._cluster.pods(self._namespace, self._name)
-        items = [item for item in items if is_ours(item, self._name)]
-        found, self._departures = live_pods(items), departures(items)
+        # From the raw spec, since the pods of an invalid one are reported too.
+        is_group = isinstance(nodes := raw.get("spec", {}).get("nodes"), int) and nodes > 1
+        self._children.choose_kind(is_group=is_group)
+        items = list(filter(self._children.workload.is_ours, items))
+        found, self._departures = self._children.workload.replicas(items)
 
         facts = status.Facts(
             self._name,
@@ -147,6 +150,7 @@ class Reconciler:
             found,
             ended=ended_pods(items),
             namespace=self._namespace,
+            is_group=is_group,
         )
         try:
             resource, unknown = types.parse_stored(raw)
@@ -213,8 +217,9 @@ class Reconciler:
         """Returns the gathered facts, with the agents' reports added."""
         assert self._facts is not None
         facts = self._facts
-        answers = await asyncio.gather(*map(self._services.scraper.read, facts.pods))
-        self._recent.update(facts.pods, answers, now)
+        # A group's workers are read only for the caches that they offer.
+        every = [pod for replica in facts.pods for pod in replica.pods]
+        self._recent.update(every, await asyncio.gather(*map(self._services.scraper.read, every)), now)
         pods = await self._mounts.explain(facts.pods, now)
         if facts.rollout_policy.on_failure == "Rollback":
             pods = await pulls.under_way(self._cluster, self._namespace, pods)
@@ -256,7 +261,8 @@ class Reconciler:
     ) -> set[str]:
         if self._spec is None:
             return set()
-        spec, pods, reports = self._spec, facts.pods, facts.reports
+        spec, reports = self._spec, facts.reports
+        pods = [pod for replica in facts.pods for pod in replica.pods]
         progress, limit = facts.progress, spec.rollout.max_slowdown_percent
         gates = releases.gates(release.releases, progress, reports, limit) if progress else None
         told = await self._siblings.update(pods, reports, now, share=spec.shares_caches, gates=gates)
@@ -374,5 +380,5 @@ class Reconciler:
         """Annotates the Deployment once quota is freed. Its ReplicaSet backs off for up to 17 minutes."""
         if self._needs_quota_retry() and now - self._freed_at >= QUOTA_LAG:
             change = {"metadata": {"annotations": {names.RETRY_ANNOTATION: timestamp(now)}}}
-            await self._cluster.patch("Deployment", self._namespace, self._name, change)
+            await self._cluster.patch(self._children.workload.kind, self._namespace, self._name, change)
             self._retried_for = self._freed_at

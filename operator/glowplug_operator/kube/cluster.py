@@ -10,13 +10,14 @@ from glowplug_operator.api.types import Json
 from glowplug_operator.kube.cache import INJECTED, UNINJECTED, Cache, Owner, key_of
 from glowplug_operator.kube.client import ClusterError as ClusterError
 from glowplug_operator.kube.client import Connection, pages
-from glowplug_operator.manifests import yaml_text
+from glowplug_operator.manifests import leader_worker_set, yaml_text
 
 PAGE_SIZE = 200
 
 KINDS = {
     names.KIND: (names.API_VERSION, names.PLURAL),
     "Deployment": ("apps/v1", "deployments"),
+    leader_worker_set.KIND: (leader_worker_set.API_VERSION, "leaderworkersets"),
     "ReplicaSet": ("apps/v1", "replicasets"),
     "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
     "Service": ("v1", "services"),

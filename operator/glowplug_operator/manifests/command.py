@@ -84,12 +84,12 @@ def _needs_model_flag(spec: Spec, engine: Json) -> bool:
 def args(spec: Spec, engine: Json) -> list[str]:
     """Returns the model and the flags. `engine` is the container from `podTemplate`."""
     own = [str(item) for item in spec.args]
-    split = spec.gpus > 1 and not vllm_flags.chooses_parallelism(own)
+    sizes = {} if vllm_flags.chooses_parallelism(own) else {"tensor": spec.gpus, "pipeline": spec.nodes or 1}
     is_named = vllm_flags.has([*" ".join(engine.get("command") or []).split(), *own], "--model")
     flag = ["--model"] if _needs_model_flag(spec, engine) and not is_named else []
     # `vllm serve` refuses a second model.
     model = [] if ("serve", spec.model) in pairwise(engine.get("command") or []) else [*flag, spec.model]
-    return [*model, *([f"--tensor-parallel-size={spec.gpus}"] if split else []), *own]
+    return [*model, *(f"--{kind}-parallel-size={size}" for kind, size in sizes.items() if size > 1), *own]
 
 
 def _takes_model(spec: Spec, engine: Json) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from glowplug_operator.api import names
-from glowplug_operator.api.types import Json, Resource
+from glowplug_operator.api.types import Json, Resource, Spec
 from glowplug_operator.manifests.agent_defaults import NO_DEFAULTS, AgentDefaults
 from glowplug_operator.manifests.metadata import child_metadata
 from glowplug_operator.manifests.pod import pod_template, start_budget_seconds
@@ -15,6 +15,10 @@ PLACEMENT_SECONDS = 1200
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def deadline_seconds(spec: Spec) -> int:
+    return PLACEMENT_SECONDS + start_budget_seconds(spec)
 
 
 def strategy(unavailable: int, surge: int | str | None = None) -> Json:
@@ -34,7 +38,7 @@ def deployment(resource: Resource, agent_image: str, agent_defaults: AgentDefaul
             "replicas": resource.spec.replicas,
             "selector": {"matchLabels": names.selector(resource.metadata.name)},
             "strategy": strategy(int(policy.strategy == "ReplaceFirst"), policy.max_surge),
-            "progressDeadlineSeconds": PLACEMENT_SECONDS + start_budget_seconds(resource.spec),
+            "progressDeadlineSeconds": deadline_seconds(resource.spec),
             "template": template,
         },
     }

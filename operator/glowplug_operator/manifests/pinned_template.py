@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from glowplug_operator.api import names
@@ -29,6 +29,8 @@ def spec_hash(spec: Spec) -> str:
     fields = spec.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_PODS)
     # The pods learn of it through an annotation of their own.
     fields.get("cache", {}).pop("share", None)
+    if not spec.is_group:
+        fields.pop("nodes", None)
     fields["resources"] = {side: values for side, values in fields.get("resources", {}).items() if values}
     return digest({name: value for name, value in fields.items() if value not in ({}, [], "")})
 
@@ -156,6 +158,32 @@ def _pinned(deployment: Json, template: Json, made_from: str | None, token: str 
         "metadata": deployment["metadata"] | {"annotations": annotations},
         "spec": deployment["spec"] | {"template": template},
     }
+
+
+def recorded(live: Json) -> list[Json]:
+    """Returns the templates that `with_earlier` has recorded, each in the form of a ReplicaSet."""
+    try:
+        records = json.loads(live["metadata"]["annotations"][names.EARLIER_ANNOTATION])
+        found = [{"metadata": {"annotations": dict(each)}} for each in records]
+        # The record has no header's value, so those are the present ones.
+        values = _header_values(live["spec"]["template"])
+        return [it | {"spec": {"template": _with_header_values(_as_rendered(it), values)}} for it in found]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return []
+
+
+def with_earlier(deployment: Json, live: Json | None, releases: Collection[str]) -> Json:
+    """Records those of `releases` that `live` has or had, for a child that keeps no history of its own."""
+    known = {rendered_hash(each): each for each in ([*recorded(live), live] if live else [])}
+    kept = (known[each] for each in sorted(known.keys() & {*releases} - {rendered_hash(deployment)}, key=str))
+    notes = (each["metadata"].get("annotations", {}) for each in kept)
+    keys = (names.RENDERED_ANNOTATION, names.SPEC_ANNOTATION, names.RENDER_ANNOTATION)
+    records = [{key: it[key] for key in keys if key in it} for it in notes if names.RENDERED_ANNOTATION in it]
+    annotations, text = deployment["metadata"]["annotations"], json.dumps(records, separators=(",", ":"))
+    if not records or len(text) + len(annotations.get(names.RENDERED_ANNOTATION, "")) > MAX_NOTED_BYTES:
+        return deployment
+    annotations = annotations | {names.EARLIER_ANNOTATION: text}
+    return deployment | {"metadata": deployment["metadata"] | {"annotations": annotations}}
 
 
 def restore(deployment: Json, earlier: Json) -> Json:

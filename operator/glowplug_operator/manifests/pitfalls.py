@@ -155,6 +155,17 @@ def _old_vllm(_: Spec, __: Json, engine: Json) -> Iterator[str]:
 
 
 OWN_PROBES = "OwnProbes"
+
+
+def _own_nodes(spec: Spec, _pod: Json, engine: Json) -> Iterator[str]:
+    count = flags.setting(command.expanded(engine), "--nnodes", "--nn")
+    if not spec.is_group and count not in (None, "1"):
+        yield (
+            "`--nnodes` makes vLLM wait for other nodes, and this resource starts none. Create a resource "
+            "with spec.nodes in place of the node flags."
+        )
+
+
 _CHECKS: dict[str, Callable[[Spec, Json, Json], Iterator[str]]] = {
     "CannotWarm": _unwarmable,
     OWN_PROBES: _own_probes,
@@ -167,6 +178,7 @@ _CHECKS: dict[str, Callable[[Spec, Json, Json], Iterator[str]]] = {
     "DeviceCount": _device_count,
     "TwoAccelerators": _two_devices,
     "OldVLLM": _old_vllm,
+    "NodesNotSet": _own_nodes,
 }
 
 

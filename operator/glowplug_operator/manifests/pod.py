@@ -8,6 +8,7 @@ from glowplug_operator.manifests import (
     command,
     eviction,
     gating,
+    node_flags,
     pod_fields,
     resources,
     sidecar,
@@ -129,5 +130,7 @@ def pod_template(resource: Resource, agent_image: str, agent_defaults: AgentDefa
         template["metadata"]["annotations"].setdefault(names.SCHEME_ANNOTATION, scheme)
     port = _expose(pod, engine, words)
     sidecar.connect(pod, agent_container, engine, f"{scheme}://127.0.0.1:{port}", sidecar.api_key(engine))
+    if resource.spec.is_group:
+        node_flags.make_leader(template, resource.spec)
     gating.settle(template, resource.spec, port)
     return template

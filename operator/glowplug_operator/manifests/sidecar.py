@@ -29,6 +29,9 @@ HOOK_NAME = "glowplug"
 TERMINATION_LOG = "/dev/termination-log"
 # With a header's index after it, the sidecar's variable that holds its value.
 HEADER_ENV = "GLOWPLUG_HEADER_"
+# Restarts the agent inside its container. An exited sidecar makes its pod unready even with no probe, and
+# a container restart makes a LeaderWorkerSet recreate the whole group.
+KEEP_RUNNING = """trap 'kill $!; wait $!; exit 0' TERM; while :; do "$0" "$@" & wait $!; sleep 1; done"""
 _SOURCES = {"secretKeyRef", "configMapKeyRef", "fieldRef", "resourceFieldRef", "fileKeyRef"}
 
 

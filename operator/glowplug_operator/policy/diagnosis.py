@@ -37,7 +37,9 @@ def names_missing_object(message: str) -> bool:
 
 
 def cannot_pull(pod: Pod) -> bool:
-    return any(container.waiting_reason in _PULL_FAILURES for container in pod.containers)
+    return any(
+        container.waiting_reason in _PULL_FAILURES for each in pod.pods for container in each.containers
+    )
 
 
 def refused(refusal: str) -> Obstacle:
@@ -103,13 +105,28 @@ def _container_failure(
     if cause := _CAUSE.match(ended.log):
         return Obstacle(cause[1], f"Pod {pod.name}: {cause[2]}", stalled=True)
     # Its log is not copied here: it may hold a key, and more people can read a status than a log.
-    logs = f"kubectl logs {pod.name} -c {container.name} --previous"
+    # A group's pods are made again under the same names, and the last log goes with the old pod.
+    logs = f"kubectl logs {pod.name} -c {container.name} {'--follow' if pod.is_gone else '--previous'}"
     what = "keeps exiting, with code" if is_repeated else "exited with code"
     return Obstacle("Crashing", f"{where} {what} {ended.code}. See `{logs}`.", stalled=True)
 
 
+def _group_failure(leader: Pod, report: Report | None, at_first_exit: bool) -> Obstacle | None:
+    """Returns what is wrong with a worker, or with the last group while this one has not got further."""
+    has_started = report is not None and report.phase is not Phase.STARTING
+    crashed = [leader.last_crash] if leader.last_crash and not has_started else []
+    found = (
+        _container_failure(pod, container, None, at_first_exit)
+        for pod in (*crashed, *leader.members)
+        for container in pod.containers
+    )
+    return next(filter(None, found), None)
+
+
 def diagnose(pod: Pod, report: Report | None, *, at_first_exit: bool = False) -> Obstacle:
     """A container's exit is a failure once it is repeated. With `at_first_exit`, vLLM's is one at once."""
+    if waiting := [member for member in pod.members if member.unschedulable is not None]:
+        return diagnose(waiting[0], None)
     if pod.gated:
         remedy = "See the queue that is to admit it, such as Kueue's."
         message = f"Pod {pod.name} is held by a scheduling gate. {remedy}"
@@ -124,12 +141,20 @@ def diagnose(pod: Pod, report: Report | None, *, at_first_exit: bool = False) ->
     if report is not None and report.phase is Phase.FAILED and not report.ready:
         reason = TOO_SLOW if report.speed and report.speed.too_slow else "WarmupFailed"
         return Obstacle(reason, f"Pod {pod.name}: {report.message}", stalled=True)
+    if failure := _group_failure(pod, report, at_first_exit):
+        return failure
     for container in pod.containers:
         if failure := _container_failure(pod, container, report, at_first_exit):
             return failure
-    if not pod.container(names.ENGINE_CONTAINER).running:
-        hint = pod.mount_failure or f"If this lasts, see `kubectl describe pod {pod.name}`."
-        return Obstacle("Pending", f"Pod {pod.name} is waiting for its images, volumes or containers. {hint}")
+    for each in pod.pods:
+        if not each.container(names.ENGINE_CONTAINER).running:
+            hint = each.mount_failure or f"If this lasts, see `kubectl describe pod {each.name}`."
+            what = "is waiting for its images, volumes or containers"
+            return Obstacle("Pending", f"Pod {each.name} {what}. {hint}")
+    if len(pod.pods) < pod.nodes:
+        return Obstacle(
+            "Pending", f"The group of pod {pod.name} has {len(pod.pods)} of its {pod.nodes} pods."
+        )
     if report is None:
         return Obstacle("Starting", f"Pod {pod.name} is starting. Its agent has not answered.")
     if report.ready:

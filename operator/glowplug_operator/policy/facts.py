@@ -78,6 +78,21 @@ class Pod:
     resource: tuple[str, str] | None = None
     # True if its status shows a failed pull, and the kubelet is trying again or has tried only once.
     is_pulling: bool = False
+    # If it leads a group: how many pods that should have, and the workers that it has. See `groups`.
+    nodes: int = 1
+    members: tuple["Pod", ...] = ()
+    # The pod whose restart last had its group made again, which `is_gone`.
+    last_crash: "Pod | None" = None
+    is_gone: bool = False
+
+    @property
+    def pods(self) -> tuple["Pod", ...]:
+        """All the pods of its replica."""
+        return self, *self.members
+
+    def name_at(self, node: int) -> str:
+        """Returns the name of the pod that is that node of its group."""
+        return f"{self.name}-{node}" if node else self.name
 
     @property
     def release(self) -> str:
@@ -203,7 +218,7 @@ def release_of(template_hash: str) -> str:
     return template_hash.partition("@")[0]
 
 
-def _pod(raw: Json) -> Pod:
+def pod_of(raw: Json) -> Pod:
     metadata, status, conditions = raw["metadata"], raw.get("status", {}), _conditions(raw)
     annotations, created = metadata.get("annotations", {}), _time(metadata.get("creationTimestamp"))
     spec, scheduled = raw.get("spec", {}), conditions.get("PodScheduled", {})
@@ -256,7 +271,7 @@ def has_ended(raw: Json) -> bool:
 def live_pods(items: list[Json]) -> list[Pod]:
     """Returns the pods, without those that are terminating or have ended, as a ReplicaSet counts them."""
     return [
-        _pod(raw)
+        pod_of(raw)
         for raw in sorted(items, key=lambda raw: raw["metadata"]["name"])
         if not raw["metadata"].get("deletionTimestamp") and not has_ended(raw)
     ]

@@ -129,6 +129,12 @@ def explain_wait(
     return Obstacle("NeedsReplaceFirst", f"{remedy} {why.message}", stalled=True)
 
 
+def unready_pods(replicas: Sequence[Pod], overdue: int) -> int:
+    """Returns how many pods the PDB lacks because of `overdue` replicas, the longest unready first."""
+    unready = sorted((pod for pod in replicas if not pod.ready), key=lambda pod: pod.ready_changed)[:overdue]
+    return overdue + sum(pod.nodes - 1 - sum(each.ready for each in pod.members) for pod in unready)
+
+
 def overdue_pods(progress: Progress, policy: BudgetSpec, now: datetime) -> int:
     """Counts the pods that have been unready or refused for `disruptionBudget.waitSeconds`.
 

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from glowplug_agent.api.status import Phase
 from glowplug_agent.api.status import Status as Report
-from glowplug_operator.api import names
+from glowplug_operator.api import names, owners
 from glowplug_operator.api.conditions import (
     DRIFTING,
     OUTDATED,
@@ -62,6 +62,8 @@ class Facts:
     unheard: Collection[str] = ()
     ended: Sequence[EndedPod] = ()
     namespace: str = ""
+    # True if each of `pods` stands for a group.
+    is_group: bool = False
 
     @property
     def progress(self) -> Progress | None:
@@ -197,7 +199,9 @@ def decide(
     if progress and not facts.obstacle:
         obstacle, rolled_back = rollback.explain(release, progress, obstacle, facts.namespace, facts.name)
     serving = sum(pod.ready for pod in facts.pods)
-    count = f"{serving} of {len(facts.pods)} pods are serving." if facts.pods else "spec.replicas is 0."
+    unit = "groups" if facts.is_group else "pods"
+    selector = owners.serving(facts.name, is_group=facts.is_group)
+    count = f"{serving} of {len(facts.pods)} {unit} are serving." if facts.pods else "spec.replicas is 0."
     is_stalled = obstacle is not None and obstacle.stalled
     shown, stalled = old.condition(READY), old.condition(STALLED)
     if facts.unheard and obstacle is None and shown and stalled and _is_unchanged(facts, old):
@@ -227,7 +231,7 @@ def decide(
         ready_replicas=serving,
         updated_replicas=0 if release.rollback or release.is_retry else len(_current(facts)),
         overdue_replicas=overdue,
-        selector=names.selector_text(facts.name),
+        selector=",".join(f"{key}={value}" for key, value in selector.items()),
         conditions=[
             condition(kind, claim, old.condition(kind), facts.generation, now)
             for kind, claim in claims.items()

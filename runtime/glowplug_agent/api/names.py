@@ -7,10 +7,15 @@ __all__ = ["DIR_ENV", "POD_IPS_ENV", "SOCKET_FILE"]
 PORT = 9480
 # With a slash and a digest after it, where the agent serves an archive of its compile caches.
 CACHES_PATH = "/caches"
+# Where a leader's agent takes its workers' reports, and where a worker's agent confirms that it sent them.
+GROUP_PATH, PROOF_PATH = "/group", "/group/proof"
 
 POD_UID_ENV = "GLOWPLUG_POD_UID"
 ORDER_FILE_ENV = "GLOWPLUG_ORDER_FILE"
 SIBLINGS_FILE_ENV = "GLOWPLUG_SIBLINGS_FILE"
+# The agents of a multi-node model: their addresses, or `LWS_GROUP` to take those from LeaderWorkerSet.
+GROUP_ENV, LWS_GROUP = "GLOWPLUG_GROUP", "LeaderWorkerSet"
+LWS_LEADER_ENV, LWS_SIZE_ENV, LWS_INDEX_ENV = "LWS_LEADER_ADDRESS", "LWS_GROUP_SIZE", "LWS_WORKER_INDEX"
 # These two are used only when the plugin cannot tell the agent.
 ENGINE_URL_ENV = "GLOWPLUG_ENGINE_URL"
 API_KEY_ENV = "VLLM_API_KEY"

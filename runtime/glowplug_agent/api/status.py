@@ -116,7 +116,7 @@ class Phase(StrEnum):
     ASLEEP = "Asleep"
     DRAINING = "Draining"
     FAILED = "Failed"
-    # Measured and never warmed: by the user's choice, or since the pod has no API server.
+    # Not warmed by this agent: by the user's choice, or since the pod has no API server.
     OBSERVING = "Observing"
 
 
@@ -266,6 +266,8 @@ class Worker(Model):
     engine: int
     rank: int
     device: str
+    # In a group's leader, the index of the node that has it. 0 is the agent's own pod.
+    node: int = 0
     age_seconds: float = 0
     graphs: Graphs = "Off"
     largest_batch: int = 0
@@ -326,6 +328,8 @@ class Status(Model):
     message: str
     # Changes whenever the engine restarts.
     boot: str | None = None
+    # Only in a worker pod of a group: the host of the leader, whose agent warms and judges its ranks.
+    leader: str | None = None
     # What a Ready pod's warm-up could not do or prove.
     warnings: list[str] = Field(default_factory=list)
     plugin_errors: list[str] = Field(default_factory=list)

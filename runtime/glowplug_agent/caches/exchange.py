@@ -74,7 +74,7 @@ class Exchange:
         facts = report.Facts(
             self._fetcher.fetched if self._fetcher else Fetched(closed=True),
             Start.load(self._folder),
-            self._processes.workers,
+            self._processes.own_workers,
             self._alone,
             self._folder_problem,
             None if warmup is None else startup.seconds_to_warm(self._processes, warmup),

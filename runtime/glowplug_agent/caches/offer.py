@@ -74,7 +74,7 @@ class Offering:
 
     def tick(self, *, warm: bool) -> None:
         """Asks for a new offer if one is due. A pod that does not share has its caches measured, once."""
-        now, shares, workers = time.monotonic(), self._shares, self._processes.workers
+        now, shares, workers = time.monotonic(), self._shares, self._processes.own_workers
         if not shares and (self._folder / Offered.FILE).exists():
             cache_files.withdraw_offer(self._folder)
         if self._job:

@@ -110,7 +110,7 @@ class Boots:
             return self._serving_rust_boot()
         servers = self._processes.servers
         if not servers:
-            workers = self._processes.workers
+            workers = self._processes.own_workers
             is_headless = bool(workers) and all(worker.headless for worker in workers)
             obstacle = workers[0].obstacle if workers and not is_headless else None
             # Under the other obstacles an API server is still to come.
@@ -122,7 +122,7 @@ class Boots:
         waited = self._has_waited_for(boot)
         if len(servers) < settings.servers:
             return None
-        # Workers on other nodes never connect, nor do those of a vLLM that lacks their hook.
+        # Ray's workers on other nodes never connect, nor do those of a vLLM that lacks their hook.
         expected = settings.servers + settings.engines * (1 + settings.ranks)
         return boot if len(self._processes) >= expected or waited else None
 

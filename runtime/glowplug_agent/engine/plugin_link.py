@@ -1,12 +1,13 @@
-"""The agent's end of the plugin's Unix socket."""
+"""The agent's end of the plugin's Unix socket, and the vLLM processes that it knows through it."""
 
 import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -24,6 +25,10 @@ from glowplug_agent.engine.plugin_reports import (
 MAX_REPORT_BYTES = 1 << 18
 # A compile or a long prefill can hold a worker's GIL for a while.
 ANSWER_SECONDS = 30
+# Processes report once a second, and the agents of other nodes more often.
+SILENT_SECONDS = 3.0
+
+Command = dict[str, Any]
 
 
 @dataclass
@@ -32,15 +37,33 @@ class _Process:
     at: float
 
 
+@dataclass
+class _Link:
+    """The way to the agent of another node."""
+
+    send: Callable[[Command], None]
+    heard_at: float
+
+
 def _line(do: str, number: int, **arguments: object) -> bytes:
     return json.dumps({"do": do, "number": number, **arguments}).encode() + b"\n"
 
 
 class EngineProcesses:
-    """The vLLM processes that are connected now, each with its latest report."""
+    """The vLLM processes that are connected now, each with its latest report.
+
+    In a group's leader they include those of the other nodes. Such a process stays when its node's link
+    breaks, since only the agent may have died. It goes when that agent says that it has ended.
+    """
 
     def __init__(self) -> None:
-        self._processes: dict[asyncio.StreamWriter, _Process] = {}
+        # By connection, or by id if it runs on another node.
+        self._processes: dict[asyncio.StreamWriter | str, _Process] = {}
+        self._links: dict[int, _Link] = {}
+        self._regroupings = 0
+        self.is_leader = False
+        # The processes of other nodes that have ended, by id: the node, and when.
+        self.ended: dict[str, tuple[int, float]] = {}
         # Workers that are still starting. They do not count as connected processes.
         self._starting: dict[asyncio.StreamWriter, StartReport] = {}
         self._connections: set[asyncio.StreamWriter] = set()
@@ -91,17 +114,63 @@ class EngineProcesses:
                 writer.write(_line("begin", 0, sweeps=self.build_ahead))
             self._starting[writer] = report
             return
+        self._store(writer, report)
+
+    def _store(self, key: asyncio.StreamWriter | str, report: Envelope) -> None:
         if isinstance(report, WorkerReport) and report.crash:
             self.last_crash = report.crash
-        self._processes[writer] = _Process(report, time.monotonic())
+        self._processes[key] = _Process(report, time.monotonic())
         self._notify()
         if isinstance(report, WorkerReport):
             report.sample.accounted = self._accounted(report)
             self.on_worker(report)
 
+    @contextlib.contextmanager
+    def linked(self, node: int, send: Callable[[Command], None]) -> Iterator[None]:
+        """Within the block, commands also go to that node through `send`."""
+        self._links[node] = link = _Link(send, time.monotonic())
+        self._regroupings += 1
+        try:
+            yield
+        finally:
+            if self._links.get(node) is link:
+                del self._links[node]
+                self._regroupings += 1
+                self._notify()
+
+    def relayed(self, node: int, reports: Sequence[Envelope], ended: Sequence[str]) -> None:
+        """Takes what the agent of another node says of its processes."""
+        if link := self._links.get(node):
+            link.heard_at = time.monotonic()
+        for report in reports:
+            report.node = node
+            self._regroupings += report.id not in self._processes
+            self.ended.pop(report.id, None)
+            self._store(report.id, report)
+        for each in ended:
+            if self._processes.pop(each, None):
+                self.ended[each] = node, time.monotonic()
+                self._notify()
+
+    def forget_unlinked(self) -> None:
+        """Drops the processes of the nodes that have no link. Their last reports prove nothing."""
+        for key in self._processes.keys() - self._reachable():
+            del self._processes[key]
+
+    def _reachable(self) -> set[asyncio.StreamWriter | str]:
+        return {key for key, p in self._processes.items() if p.report.node in (0, *self._links)}
+
+    @property
+    def lost_nodes(self) -> set[int]:
+        """The nodes that have processes, and whose agents are not heard."""
+        now = time.monotonic()
+        heard = (node for node, link in self._links.items() if now - link.heard_at < SILENT_SECONDS)
+        return {p.report.node for p in self._processes.values()} - {0, *heard}
+
     def _accounted(self, worker: WorkerReport) -> Accounted | None:
         """The worker's caches on its device, and every process's on the host, whose memory they share."""
-        caches = [p.report.accounted for p in self._processes.values() if p.report.accounted]
+        neighbours = (p.report for p in self._processes.values() if p.report.node == worker.node)
+        caches = [report.accounted for report in neighbours if report.accounted]
         # What a worker holds beyond its scheduler's bound is a leak.
         tokens = [core.encoder_cache_tokens for core in self.cores if core.encoder_cache_tokens is not None]
         bounds = [each * worker.bytes_per_encoder_token for each in tokens]
@@ -119,21 +188,27 @@ class EngineProcesses:
     async def changed(self) -> None:
         await self._changed.wait()
 
+    @property
+    def next_change(self) -> asyncio.Event:
+        """Is set by the first change from now on, even one that comes before it is awaited."""
+        return self._changed
+
     def tell(self, do: str, **arguments: object) -> int:
         """Sends a command to every process without waiting, and returns the command's number."""
         self._commands += 1
         for writer in self._processes:
-            writer.write(_line(do, self._commands, **arguments))
+            if not isinstance(writer, str):
+                writer.write(_line(do, self._commands, **arguments))
+        for link in self._links.values():
+            link.send({"do": do, "number": self._commands, **arguments})
         return self._commands
 
     async def command(self, do: str, **arguments: object) -> None:
         """Sends a command, and waits until each process has answered or disconnected, or time runs out."""
-        number, asked = self.tell(do, **arguments), set(self._processes)
+        number, asked = self.tell(do, **arguments), self._reachable()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ANSWER_SECONDS):
-                while any(
-                    p.report.answered < number for writer, p in self._processes.items() if writer in asked
-                ):
+                while any(self._processes[key].report.answered < number for key in asked & self._reachable()):
                     await self.changed()
 
     async def refresh(self) -> list[WorkerReport]:
@@ -167,6 +242,11 @@ class EngineProcesses:
         return sorted(workers, key=lambda worker: (worker.engine, worker.rank))
 
     @property
+    def own_workers(self) -> list[WorkerReport]:
+        """The workers of this node."""
+        return [worker for worker in self.workers if not worker.node]
+
+    @property
     def starting(self) -> list[StartReport]:
         return list(self._starting.values())
 
@@ -188,8 +268,8 @@ class EngineProcesses:
 
     @property
     def interruptions(self) -> int:
-        """A count that rises with every sleep, wake, pause and weight update, however short."""
-        return self.flushes + sum(core.pauses for core in self.cores)
+        """A count that rises with every sleep, wake, pause, weight update and change in the group."""
+        return self.flushes + sum(core.pauses for core in self.cores) + self._regroupings
 
     @property
     def longest_silence(self) -> float:

@@ -77,6 +77,8 @@ class Settings(Listener):
     ranks: int
     # Workers for each core, those on other nodes included.
     world_size: int
+    # The engine cores that it sends to, those on other nodes included. 0 if it has only the pod's.
+    all_engines: int = 0
     token_id_requests: bool
     limits: Limits
     # `--return-sampling-mask`, under which every request needs a top-k and a temperature.
@@ -100,6 +102,8 @@ class Envelope(BaseModel):
     errors: list[str]
     # The caches of this process alone. A worker's sample gets those of the whole container.
     accounted: Accounted | None = None
+    # Set by a group's leader: the node that the process runs on. 0 is the agent's own.
+    node: int = 0
 
 
 class ServerReport(Envelope):
@@ -224,7 +228,8 @@ class WorkerReport(Envelope, _WithCommand):
 
     @property
     def label(self) -> str:
-        return f"engine {self.engine}, rank {self.rank}" if self.engine else f"rank {self.rank}"
+        rank = f"engine {self.engine}, rank {self.rank}" if self.engine else f"rank {self.rank}"
+        return f"{rank} (node {self.node})" if self.node else rank
 
 
 REPORT: TypeAdapter[Envelope] = TypeAdapter(

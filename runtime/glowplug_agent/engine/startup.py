@@ -18,12 +18,13 @@ def current_stage(processes: EngineProcesses) -> str:
     """The stage that the slowest worker is in."""
     if processes.starting:
         return min((report.stage for report in processes.starting), key=STAGES.index)
-    return "server" if processes.workers else "imports"
+    return "server" if processes.own_workers else "imports"
 
 
 def stages(processes: EngineProcesses) -> list[Stage]:
     """Times the stages that have ended. A stage ends when the slowest process has ended it."""
-    times = [each.times for each in processes.servers + processes.rust_servers + processes.workers]
+    # Only this node's, since the times count from its boot.
+    times = [each.times for each in processes.servers + processes.rust_servers + processes.own_workers]
     ends = {name: max(at) for name in STAGES if (at := [each[name] for each in times if name in each])}
     began = min((each["process"] for each in times if "process" in each), default=None)
     if began is None:

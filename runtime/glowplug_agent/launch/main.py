@@ -17,6 +17,8 @@ from glowplug_agent.caches.exchange import Exchange
 from glowplug_agent.engine.discovery import Boots
 from glowplug_agent.engine.http import Address
 from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.group import nodes
+from glowplug_agent.group.nodes import Group
 from glowplug_agent.launch import child_process
 from glowplug_agent.launch.headers import header_values
 from glowplug_agent.launch.install_plugin import install_plugin
@@ -35,6 +37,7 @@ async def running_agent(
     host: str | None,
     port: int,
     siblings_file: Path | None = None,
+    group: Group | None = None,
 ) -> AsyncIterator[Agent]:
     """Runs the agent and its server. The port opens last, so `/healthz` shows that the plugin is there."""
     processes, headers = EngineProcesses(), header_values(config.warmup.headers, os.environ)
@@ -48,7 +51,7 @@ async def running_agent(
             raise InputError(f"Cannot use the folder {shared}: {error.strerror or error}.") from None
         stack.callback(processes.close)
         boots = Boots(processes, fallback, headers)
-        agent = Agent(processes, boots, config, shared, caches, siblings_file)
+        agent = Agent(processes, boots, config, shared, caches, siblings_file, group)
         try:
             await stack.enter_async_context(serving(agent, host, port))
         except OSError as error:
@@ -56,7 +59,7 @@ async def running_agent(
             raise InputError(f"Cannot listen on port {port}: {reason}. Choose another with --port.") from None
         exchange = functools.partial(caches.run, agent.engine_state)
         watches = boots.watch_without_plugin, boots.watch_rust, agent.health.watch
-        async with _running(agent.run, *watches, exchange):
+        async with _running(agent.run, *watches, exchange, *([agent.relay.run] if agent.relay else [])):
             yield agent
 
 
@@ -69,11 +72,13 @@ async def running_sidecar(
     port: int,
     order_file: Path | None,
     siblings_file: Path | None = None,
+    group: Group | None = None,
 ) -> AsyncIterator[Agent]:
     """Runs the agent with its supervisor, which follows orders, drains and detects hangs."""
-    async with running_agent(shared, config, fallback, host, port, siblings_file) as agent:
+    async with running_agent(shared, config, fallback, host, port, siblings_file, group) as agent:
         supervisor = Supervisor(agent, config, shared, order_file)
-        async with _running(supervisor.follow_orders, supervisor.see_off, supervisor.watch_for_hangs):
+        watches = supervisor.watch_for_hangs, supervisor.watch_group
+        async with _running(supervisor.follow_orders, supervisor.see_off, *watches):
             yield agent
             await supervisor.finish()
 
@@ -120,14 +125,17 @@ def run_as_sidecar(shared: Path, config: AgentConfig, host: str | None, port: in
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         orders, siblings = _path_in(names.ORDER_FILE_ENV), _path_in(names.SIBLINGS_FILE_ENV)
         fallback = _fallback(names.DEFAULT_ENGINE_URL)
-        async with running_sidecar(shared, config, fallback, host, port, orders, siblings):
+        group = nodes.find(os.environ.get(names.GROUP_ENV), 0, port, os.environ)
+        async with running_sidecar(shared, config, fallback, host, port, orders, siblings, group):
             await stop.wait()
 
     _set_up_log()
     asyncio.run(main())
 
 
-def run_with_child(command: Sequence[str], config: AgentConfig, host: str | None, port: int) -> int:
+def run_with_child(
+    command: Sequence[str], config: AgentConfig, host: str | None, port: int, group: Group | None = None
+) -> int:
     """Runs `command` as a child process beside the agent, and returns its exit code."""
 
     async def main(shared: Path) -> int:
@@ -137,7 +145,9 @@ def run_with_child(command: Sequence[str], config: AgentConfig, host: str | None
         )
         # A server that is there before the child has started is somebody else's.
         taken = await child_process.is_listening(fallback.url)
-        async with running_agent(shared, config, None if taken else fallback, host, port) as agent:
+        async with running_agent(
+            shared, config, None if taken else fallback, host, port, group=group
+        ) as agent:
 
             def drain() -> None:
                 agent.hold = STOPPING

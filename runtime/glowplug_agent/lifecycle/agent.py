@@ -19,9 +19,14 @@ from glowplug_agent.engine.discovery import Boot, Boots
 from glowplug_agent.engine.health import Health
 from glowplug_agent.engine.plugin_link import EngineProcesses
 from glowplug_agent.engine.plugin_reports import WorkerReport
+from glowplug_agent.group.leader import Leader
+from glowplug_agent.group.nodes import Group
+from glowplug_agent.group.protocol import Standing
+from glowplug_agent.group.relay import Relay
 from glowplug_agent.lifecycle.state import Journal, Record
 from glowplug_agent.memory.trends import MemoryTracker
 from glowplug_agent.warmup import messages
+from glowplug_agent.warmup.engine import ranks_of
 from glowplug_agent.warmup.progress import warnings_of
 from glowplug_agent.warmup.records import sweeps_to_build_ahead
 from glowplug_agent.warmup.run import WarmupError, WarmupRun
@@ -86,7 +91,8 @@ def cannot_warm(obstacle: Obstacle) -> str:
 class Agent:
     """Warms the engine and knows the pod's phase, which it works out on each call so that it is never stale.
 
-    `members` are the connected vLLM processes, and `lookout` is the memory tracker.
+    `members` are the connected vLLM processes, and `lookout` is the memory tracker. In a `group`, the agent
+    is either its `leader`, or a `relay` that leaves the warm-up to the leader.
     """
 
     def __init__(
@@ -97,7 +103,11 @@ class Agent:
         shared: Path,
         caches: Exchange | None = None,
         siblings_file: Path | None = None,
+        group: Group | None = None,
     ) -> None:
+        group = None if config.observe_only else group
+        self.leader = Leader(group, members) if group and not group.node else None
+        self.relay = Relay(group, members) if group and group.node else None
         self.members, self.boots, self.health = members, boots, Health(boots)
         self.caches = caches or Exchange(shared, None, names.PORT, members, observe_only=config.observe_only)
         self._config, self._observe_only = config.warmup, config.observe_only
@@ -143,7 +153,7 @@ class Agent:
         )
 
     def _watch(self, report: WorkerReport) -> None:
-        if self.ready:
+        if self.is_in_service:
             self.lookout.add(report.id, report.sample, time.monotonic())
 
     def take_baselines(self) -> None:
@@ -170,6 +180,21 @@ class Agent:
         )
         return phase in (Phase.WARM, Phase.OBSERVING) or (phase is Phase.FAILED and serves)
 
+    @property
+    def standing(self) -> Standing | None:
+        """What the leader has said, if this is a worker of a group."""
+        return self.relay.standing if self.relay else None
+
+    @property
+    def is_in_service(self) -> bool:
+        """Whether users' requests may reach its ranks. A worker is Ready long before its group is."""
+        return self.ready and (self.standing is None or self.standing.ready)
+
+    @property
+    def may_have_served(self) -> bool:
+        """Whether the running boot may have had users' requests."""
+        return self.facts.boot == self.record.boot and self.admitted is not False
+
     def answer_probe(self, *, from_kubelet: bool) -> bool:
         """Returns `ready`, and remembers whether the pod was ever let into its Service."""
         ready = self.ready
@@ -178,6 +203,8 @@ class Agent:
         return ready
 
     def engine_state(self) -> EngineState:
+        if standing := self.standing:
+            return EngineState(self.boots.current() is not None, standing.ready, standing.warmup_seconds)
         report = self.record.report if self.phase is Phase.WARM else None
         return EngineState(self.boots.current() is not None, self.ready, report.seconds if report else None)
 
@@ -190,6 +217,8 @@ class Agent:
 
     def _starting_message(self) -> str:
         stage = self.stage
+        if stage is None and self.leader and self.leader.absent:
+            return f"Waiting for the ranks on {self.leader.absent}, which have stopped reporting."
         if stage is None:
             return "Waiting for vLLM, one of whose processes has stopped."
         if stage == "imports" and not self.caches.plugin_has_run:
@@ -205,11 +234,15 @@ class Agent:
                 return self._starting_message()
             case Phase.WARMING:
                 run = self.warmup
+                if not run and self.leader and self.leader.absent:
+                    return f"Waiting for the agent on {self.leader.absent} to join the group."
                 return f"Running warm-up step `{run.progress.step.name}`." if run else "Warming up."
             case Phase.ASLEEP:
                 return "vLLM is asleep or paused. Wake it by the pod's own address."
             case Phase.DRAINING:
                 return self.draining
+            case Phase.OBSERVING if self.relay and self.standing:
+                return f"A worker of {self.relay.group.host(0)}, whose agent warms and judges its ranks."
             case Phase.OBSERVING if self.record.had_no_work:
                 return " ".join(["Measuring only.", *warnings_of(self.record.report)[:1]])
             case Phase.OBSERVING:
@@ -237,16 +270,32 @@ class Agent:
                 self._whole_at = time.monotonic()
             elif time.monotonic() - self._whole_at > SHRUNK_SECONDS:
                 self.record = Record(compiles=self.record.compiles)
-            if boot and phase is Phase.WARMING:
+            if boot and phase is Phase.WARMING and not self._awaits_group(boot):
                 await self._warm(boot)
             elif boot and phase is Phase.FAILED and not self.ready and self._worth_another_try():
                 self._retry_pause = min(2 * self._retry_pause, MAX_RETRY_SECONDS)
                 self._requests_read = self._requests_version()
                 self.record = Record(compiles=self.record.compiles)
             else:
-                if boot and phase is Phase.OBSERVING:
+                if boot and self.standing:
+                    self._follow(boot, self.standing)
+                elif boot and phase is Phase.OBSERVING:
                     self._observe(boot)
                 await self._tick()
+
+    def _awaits_group(self, boot: Boot) -> bool:
+        return bool(self.leader and self.leader.awaits(boot.id, ranks_of(self.members, boot.settings)))
+
+    def _follow(self, boot: Boot, standing: Standing) -> None:
+        """Takes a worker's baselines from its leader, so that its own status and metrics are true."""
+        proved = {name: getattr(standing, name) for name in ("baselines", "first_baselines", "compiles")}
+        record = Record(boot=boot.id, members=len(self.members), flushes=self.members.flushes, **proved)
+        if record != self.record:
+            if record.first_baselines != self.record.first_baselines:
+                self.lookout = MemoryTracker()
+            self.record = record
+            record.save(self._record_file)
+            self.lookout.follow(record)
 
     def _observe(self, boot: Boot) -> None:
         facts, old, workers = self.facts, self.record, self.members.workers
@@ -277,6 +326,8 @@ class Agent:
         edited = self._requests_version() != self._requests_read
         edited |= bool(self.record.held_by and self.record.held_by != self._gate())
         facts = self.facts
+        # A node has joined late.
+        edited |= bool(self.leader) and facts.members > self.record.members
         return (
             (due or edited)
             and not (self.in_doubt or facts.unwarmable)

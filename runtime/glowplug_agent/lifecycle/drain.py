@@ -25,6 +25,8 @@ _UNREAD = (
 
 async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
     """Returns whether a request may be in flight, and a number that changes with each new one."""
+    if agent.relay and (boot := agent.boots.current()) and boot.headless:
+        return agent.relay.is_needed(), 0
     if servers := agent.members.servers:
         agent.members.tell("drain")
         return any(server.open for server in servers), sum(server.begun for server in servers)
@@ -33,8 +35,8 @@ async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
         # Nothing of ours runs in a Rust front end. Its gauges also cover engines in other pods, but lag.
         agent.members.tell("report")
         return bool(gauged) or any(core.open for core in cores), sum(w.steps for w in agent.members.workers)
-    # With no count of its requests, assume that the engine is busy until the deadline. The workers of a
-    # multi-node model get no answer, and end when their leader has drained.
+    # With no count of its requests, assume that the engine is busy until the deadline. A worker that is
+    # in no group gets no answer, and ends when its leader has drained.
     return gauged is not False, 0
 
 

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 
 from glowplug_agent.engine.discovery import Boot
 from glowplug_agent.engine.http import BUSY, Client, Request, RequestError
-from glowplug_agent.engine.plugin_link import EngineProcesses
+from glowplug_agent.engine.plugin_link import SILENT_SECONDS, EngineProcesses
 from glowplug_agent.warmup.probe_request import cores_of
 
 # When to send the probe, and when to leave the Service, as shares of `hangSeconds`. Leaving can be
 # undone, so it comes long before the restart.
 ASK_AT, LEAVE_AT = 1 / 8, 1 / 4
-# Processes report once a second.
-SILENT_SECONDS = 3.0
+# A rank on another node has more ways to fail, so a group does both this much sooner.
+GROUP_HASTE = 2
+# While a node's agent is not heard, only an answer shows that its ranks live. These are the wait before the
+# probe, and for its answer.
+LOST_ASK_SECONDS, LOST_LEAVE_SECONDS = 1.0, 2.0
 BUSY_SECONDS = 5.0
 
 
@@ -65,6 +68,7 @@ class HangDetector:
     def share(self, boot: Boot, nudge: Request, *, suspect: bool) -> float:
         """Returns how long the engine has seemed hung, as a share of the limit. At 1 it is hung.
 
+        In a group the share reaches `LEAVE_AT` sooner than its time would, and 1 no sooner.
         `nudge` is the probe request. `suspect` expects a step even if no request is in flight.
         """
         processes, now = self._processes, time.monotonic()
@@ -74,17 +78,29 @@ class HangDetector:
         worst = max((server.stuck_seconds for server in processes.servers), default=0) / self._limit
         # An engine that refuses every request at once has none in flight.
         failed = sum(server.failed for server in processes.servers)
+        lost, haste = processes.lost_nodes, GROUP_HASTE if any(w.node for w in processes.workers) else 1
         for engine, core in cores_of(processes).items():
-            steps = [worker.steps for worker in processes.workers if worker.engine == engine]
+            workers = [worker for worker in processes.workers if worker.engine == engine]
+            steps, is_lost = [worker.steps for worker in workers], [worker.node in lost for worker in workers]
+            ask, wait = ASK_AT * self._limit / haste, (LEAVE_AT - ASK_AT) * self._limit / haste
+            if any(is_lost):
+                ask, wait = min(ask, LOST_ASK_SECONDS), min(wait, LOST_LEAVE_SECONDS)
             idle = self._intervals.get(engine)
             if idle is None or idle.steps != steps or (idle.probe and idle.probe.done()):
                 self._end(engine)
                 idle = self._intervals[engine] = _Interval(steps, failed)
             # A worker that has never counted a step has no hook to count them with.
-            if idle.expected_since is None and (expected or failed != idle.failed) and any(steps):
+            if (
+                idle.expected_since is None
+                and (expected or any(is_lost) or failed != idle.failed)
+                and any(steps)
+            ):
                 idle.expected_since = now
             if idle.probe:
-                worst = max(worst, ASK_AT + (now - idle.probed_at) / self._limit)
-            elif idle.expected_since is not None and now - idle.expected_since >= ASK_AT * self._limit:
+                waited = now - idle.probed_at
+                # With no step to be seen, the probe may only be waiting in a long queue.
+                timed = 0 if all(is_lost) else (ask + waited) / self._limit
+                worst = max(worst, timed, LEAVE_AT if waited >= wait else ASK_AT)
+            elif idle.expected_since is not None and now - idle.expected_since >= ask:
                 idle.probe, idle.probed_at = asyncio.create_task(_probe(boot, nudge, core)), now
         return worst

@@ -13,7 +13,7 @@ from glowplug_agent.api.config import ENGINE_START_SECONDS, KILL_SECONDS, AgentC
 from glowplug_agent.api.status import Order, Phase, Receipt
 from glowplug_agent.engine import discovery
 from glowplug_agent.engine.discovery import Boot
-from glowplug_agent.lifecycle import hang_detector
+from glowplug_agent.lifecycle import group, hang_detector
 from glowplug_agent.lifecycle.agent import Agent
 from glowplug_agent.lifecycle.drain import drain
 from glowplug_agent.lifecycle.rewarm import rewarm
@@ -136,10 +136,12 @@ class Supervisor:
             boot, in_pre_stop = agent.boots.current(), files.hook_is_waiting()
             if boot and in_pre_stop and not (journal.leave and journal.leave.boot == boot.id):
                 # Without an API server of ours, nothing tells when its requests have ended.
-                drained = not self._may_have_served(boot) or bool(boot.obstacle)
+                drained = not agent.may_have_served or bool(boot.obstacle)
                 journal.leave = Leave(boot=boot.id, why=STOPPING, drained=drained, stopping=True)
                 self._save()
             leave = journal.leave if boot and journal.leave and journal.leave.boot == boot.id else None
+            if agent.relay:
+                agent.relay.leaving = leave is not None
             if boot and leave and not leave.drained:
                 deadline = self._config.lifecycle.drain_seconds
                 await drain(agent, boot, settle=self._settle_seconds(leave), deadline=deadline)
@@ -159,11 +161,10 @@ class Supervisor:
             else:
                 self._kill_if_overdue(leave)
 
-    def _may_have_served(self, boot: Boot) -> bool:
-        return boot.id == self._agent.record.boot and self._agent.admitted is not False
-
     def _settle_seconds(self, leave: Leave) -> float:
         """How long requests may still come to a pod that is leaving its Service."""
+        if self._agent.standing:
+            return 0
         delay = self._config.lifecycle.drain_delay_seconds
         usual = SETTLE_SECONDS if leave.stopping else RESTART_SETTLE_SECONDS
         return usual if delay is None else usual - SETTLE_SECONDS + delay
@@ -171,7 +172,7 @@ class Supervisor:
     async def _release_hook(self, boot: Boot | None) -> None:
         """Lets SIGTERM through. A vLLM that is still starting may not act on that, so it is also killed."""
         has_requests = self._agent.members.has_requests
-        if not (self._may_have_served(boot) if boot else has_requests):
+        if not (self._agent.may_have_served if boot else has_requests):
             self._files.kill_container()
         self._files.release_hook()
         self._exit_by = time.monotonic() + KILL_SECONDS
@@ -196,6 +197,17 @@ class Supervisor:
             async with asyncio.timeout(KILL_SECONDS + 4 * SIGNAL_SECONDS):
                 while leave and leave.stopping and leave.boot == agent.facts.boot:  # noqa: ASYNC110
                     await asyncio.sleep(TICK_SECONDS / 5)
+
+    # The other nodes
+
+    async def watch_group(self) -> None:
+        """Stops the leader's vLLM when one of its nodes leaves or dies, which has the group made again."""
+        while self._agent.leader:
+            await self._tick()
+            if leave := group.reason_to_leave(self._agent, time.monotonic()):
+                self._journal.leave = leave
+                self._save()
+                log.warning(leave.why)
 
     # Hangs
 

@@ -61,8 +61,13 @@ def _allocator(name: str, description: str) -> Family[Worker]:
     return Family(name, description, _at(f"sample.allocator.{field}"))
 
 
+def _own(status: Status) -> list[Worker]:
+    """Each pod of a group exports its own ranks, so that a series names the pod that has the GPU."""
+    return [worker for worker in status.workers if not worker.node]
+
+
 def _fresh(status: Status) -> list[Worker]:
-    return [worker for worker in status.workers if worker.age_seconds < STALE_SECONDS]
+    return [worker for worker in _own(status) if worker.age_seconds < STALE_SECONDS]
 
 
 def _of_the_container(path: str) -> Callable[[Status], float | None]:
@@ -150,6 +155,11 @@ PER_POD: list[Family[Status]] = [
         ("phase",),
     ),
     Family(
+        "group_worker",
+        "Always 1, and only in a worker pod of a multi-node group, whose leader warms its ranks.",
+        lambda status: 1 if status.leader else None,
+    ),
+    Family(
         "build_info",
         "Always 1. vLLM's version is empty until its warm-up begins.",
         lambda status: {(status.agent_version, status.engine.version if status.engine else ""): 1},
@@ -230,7 +240,7 @@ PER_POD: list[Family[Status]] = [
     Family(
         "worker_report_age_seconds",
         f"Time since a worker last reported. At {STALE_SECONDS:.0f} s its other metrics go.",
-        lambda status: {(str(w.engine), str(w.rank)): w.age_seconds for w in status.workers},
+        lambda status: {(str(w.engine), str(w.rank)): w.age_seconds for w in _own(status)},
         WORKER_LABELS,
     ),
     Family(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -11,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from glowplug_agent.api import names
 from glowplug_agent.engine.load import LoadReader
+from glowplug_agent.lifecycle import group
 from glowplug_agent.lifecycle.agent import Agent
 from glowplug_agent.server.metrics import exposition
 from glowplug_agent.server.status import status_of
@@ -61,6 +63,25 @@ def _application(agent: Agent, transfers: Transfers) -> web.Application:
     return app
 
 
+def _add_group_routes(
+    app: web.Application, agent: Agent, keep_open: Callable[[web.RequestHandler], None]
+) -> None:
+    async def join(request: web.Request) -> web.StreamResponse:
+        assert agent.leader
+        node = await agent.leader.admit(request)
+        keep_open(request.protocol)
+        return await agent.leader.serve(request, node, functools.partial(group.standing_of, agent))
+
+    async def proof(_: web.Request) -> web.Response:
+        assert agent.relay
+        return web.Response(text=agent.relay.proof)
+
+    if agent.leader:
+        app.router.add_get(names.GROUP_PATH, join, allow_head=False)
+    if agent.relay:
+        app.router.add_get(names.PROOF_PATH, proof)
+
+
 def _is_ours(record: logging.LogRecord) -> bool:
     """Drops the traceback that aiohttp logs for each malformed request, which quotes the sender's text."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
@@ -82,6 +103,7 @@ async def serving(agent: Agent, host: str | None, port: int) -> AsyncIterator[No
             timer.cancel()
 
     app = _application(agent, Transfers(agent.caches.offering, keep_open=forget))
+    _add_group_routes(app, agent, keep_open=forget)
     runner = web.AppRunner(app, shutdown_timeout=1, **options)  # type: ignore[arg-type]
 
     def drop(handler: web.RequestHandler) -> None:

@@ -22,6 +22,7 @@ def status_of(agent: Agent, *, history: bool = False) -> Status:
         ready=ready,
         message=agent.message,
         boot=boot,
+        leader=agent.relay.group.host(0) if agent.relay and agent.standing else None,
         stage=agent.stage if phase is Phase.STARTING else None,
         caches=agent.caches.status(agent.engine_state()),
         startup=startup.stages(agent.members),
@@ -29,7 +30,7 @@ def status_of(agent: Agent, *, history: bool = False) -> Status:
         orders_ended=agent.journal.ended,
         hangs=agent.journal.hangs,
         plugin_errors=agent.members.errors,
-        workers=[_worker(agent, report, ready) for report in agent.members.workers],
+        workers=[_worker(agent, report, agent.is_in_service) for report in agent.members.workers],
     )
     for worker, report in zip(status.workers, agent.members.workers, strict=True):
         worker.history = agent.lookout.history(report.id, time.monotonic()) if history else []
@@ -57,6 +58,7 @@ def _worker(agent: Agent, report: WorkerReport, ready: bool) -> Worker:
         engine=report.engine,
         rank=report.rank,
         device=report.device,
+        node=report.node,
         age_seconds=round(agent.members.age(report), 3),
         graphs=report.graphs,
         largest_batch=report.largest_batch,

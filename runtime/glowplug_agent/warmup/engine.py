@@ -111,9 +111,12 @@ async def relearn_adapters(client: Client, engine: Engine, settings: Settings | 
 
 
 def ranks_of(members: EngineProcesses, settings: Settings | None) -> int:
-    """How many workers the pod's engines have, on any node. A Rust front end reports no settings."""
+    """How many workers the pod's engines have on any node, and in a leader those of remote engines too.
+
+    A Rust front end reports no settings.
+    """
     if settings:
-        return settings.engines * settings.world_size
+        return ((members.is_leader and settings.all_engines) or settings.engines) * settings.world_size
     return sum({worker.engine: worker.world_size for worker in members.workers}.values())
 
 

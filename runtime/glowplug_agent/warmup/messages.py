@@ -14,6 +14,10 @@ NO_PLUGIN = (
     "no allocator metrics. Check that the container keeps PYTHONPATH, and that VLLM_PLUGINS, if set, "
     "names `glowplug`."
 )
+JOIN_REMEDY = (
+    "Every node of the group needs the agent and the plugin, and the agents must reach each other by name. "
+    "See the log of the workers' agents."
+)
 NO_TEMPLATE = "The model has no chat template."
 NO_TOKEN = "Its requests were answered, but no answer counted a token."
 STILL_FINDING = (

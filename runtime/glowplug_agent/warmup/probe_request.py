@@ -49,6 +49,6 @@ def probe_request_for(engine: EngineSummary, config: Warmup) -> Request | None:
 
 
 def cores_of(members: EngineProcesses) -> dict[int, int | None]:
-    """Maps each local engine to its `X-data-parallel-rank`, which counts local ones. None if it is alone."""
+    """Maps each engine that reports to its `X-data-parallel-rank`, or to None if it is alone."""
     engines = sorted({worker.engine for worker in members.workers})
     return {engine: place if len(engines) > 1 else None for place, engine in enumerate(engines)}

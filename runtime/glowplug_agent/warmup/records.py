@@ -104,7 +104,7 @@ class Records:
         # What the model's layers need of a compiler that cannot be seen is in no record.
         if _has_ladder(step) and any(worker.unseen_compilers for worker in self._processes.workers):
             return False
-        # A rank on another node loads no records.
+        # A rank that does not report loads no records.
         return 0 < self._ranks <= sum(name in worker.records.covered for worker in self._processes.workers)
 
     def note(self, step: PlannedStep) -> None:

@@ -237,10 +237,16 @@ class WarmupRun:
             progress.warn(
                 f"No CUDA graph was captured on {missing[0]}. See vLLM's log, or set `--enforce-eager`."
             )
-        if len(workers) < (expected := self._ranks):
-            progress.warn(
-                f"Only {len(workers)} of {expected} ranks report. The rest get no arena and are not verified."
+        if len(workers) < self._ranks:
+            shortfall = f"Only {len(workers)} of {self._ranks} ranks report."
+            if not self._processes.is_leader:
+                progress.warn(f"{shortfall} The rest get no arena and are not verified.")
+                return engine
+            self._failures.append(
+                f"Warm-up failed in step `{ENGINE_STEP}`: {shortfall} {messages.JOIN_REMEDY}"
             )
+            if not self._serves_anyway:
+                raise WarmupError(self._failures[0])
         return engine
 
     async def _step(self, name: str, work: Callable[[], Awaitable[None]]) -> None:

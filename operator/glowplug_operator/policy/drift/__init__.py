@@ -40,7 +40,12 @@ def _worst_first(each: PendingVerdict) -> tuple[bool, int, datetime]:
 
 
 def _rank(pod: Pod, worker: Worker) -> Subject:
-    return Subject(pod=pod.name, engine=worker.engine, rank=worker.rank)
+    return Subject(pod=pod.name_at(worker.node), engine=worker.engine, rank=worker.rank)
+
+
+def _containers(pod: Pod, report: Report) -> dict[Subject, Worker]:
+    """Returns the first worker of each node. All the workers of a node see the same container."""
+    return {Subject(pod=pod.name_at(worker.node)): worker for worker in reversed(report.workers)}
 
 
 def blind_spot(pod: Pod, report: Report | None) -> Claim | None:
@@ -72,7 +77,8 @@ def _recalled(pod: Pod, report: Report, shown: Condition | None, now: datetime) 
     """Yields the verdict that the stored condition reports, so that an operator restart does not clear it."""
     if shown is None or shown.status != "True" or shown.reason not in list(Verdict):
         return
-    baselines = {_rank(pod, each): each.baseline for each in report.workers} | {Subject(pod=pod.name): None}
+    baselines = {_rank(pod, each): each.baseline for each in report.workers}
+    baselines |= dict.fromkeys(_containers(pod, report))
     if (subject := shown.subject) and subject in baselines:
         # With no message, so that the next report fills in the figures.
         finding = Finding(Verdict(shown.reason), "", str(subject))
@@ -114,10 +120,9 @@ def _update(
             yield old
         elif found := verdicts.of_cache(str(rank), worker, max_growth, reported(rank) if old else set()):
             yield continued(rank, found, old, worker.baseline)
-    # Every worker sees the same container.
-    container = Subject(pod=pod.name)
-    if found := verdicts.of_host(str(container), report.workers[0], reported(container), now):
-        growth.append((container, found))
+    for container, worker in _containers(pod, report).items():
+        if found := verdicts.of_host(str(container), worker, reported(container), now):
+            growth.append((container, found))
     yield from (continued(where, found, by_key.get((where, found.verdict))) for where, found in growth)
 
 

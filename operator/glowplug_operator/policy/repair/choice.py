@@ -42,6 +42,7 @@ def _usable_actions(pod: Pod, fleet: Fleet, recent: Sequence[Repair]) -> list[Ac
     if fleet.spec.drift.action == "Report":
         return []
     allowed = list(Action)[: list(Action).index(Action(fleet.spec.drift.action)) + 1]
+    allowed = [action for action in allowed if not (action is Action.REPLACE and fleet.spec.is_group)]
     helpful = [action for action in allowed if helps(action, fleet.suspicions[pod.uid].finding.verdict)]
     failed = {repair.action for repair in recent if repair.pod_uid == pod.uid and repair.state == "Failed"}
     return [action for action in helpful if action not in failed or action is helpful[-1]]

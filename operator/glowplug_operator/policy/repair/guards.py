@@ -51,6 +51,8 @@ def budget_objection(pod: Pod, fleet: Fleet) -> Hold | None:
 
 def _too_few(pod: Pod, others: int, fleet: Fleet) -> Hold | None:
     allowed = fleet.spec.disruption_budget.max_unavailable
+    if not others and fleet.spec.is_group:
+        return Hold("LastReadyPod", "It leads the last Ready group. Add a replica.")
     if not others:
         advice = pod.repair_advice("For that, run", Action.REPLACE)
         return Hold(
@@ -67,6 +69,9 @@ def _too_few(pod: Pod, others: int, fleet: Fleet) -> Hold | None:
 
 def objection(action: Action, pod: Pod, fleet: Fleet) -> Hold | None:
     """Returns why this repair may not start on this pod now, or None."""
+    if action is Action.REPLACE and fleet.spec.is_group:
+        # A LeaderWorkerSet that shrinks always removes its last group.
+        return Hold("NotForGroups", "A group cannot be replaced. Use Restart, which makes its pods again.")
     if hold := standstill(fleet):
         return hold
     if _yields_to_rollout(action, fleet):

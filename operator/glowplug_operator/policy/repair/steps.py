@@ -175,6 +175,22 @@ class _StateMachine:
             self.elapsed = (self.now - self.repair.changed_at).total_seconds()
         return self.stay()
 
+    def remaking(self) -> Move:
+        """A group's Restart ends its pods, and the LeaderWorkerSet makes new ones of the same names."""
+        fleet, name = self.fleet, self.repair.pod
+        new = next((pod for pod in fleet.pods if pod.name == name), None)
+        if new in fleet.serving:
+            return self.go(Step.CHECKING, replacement=name)
+        if fleet.progress.is_rolling_out or int(name.rpartition("-")[2]) >= fleet.spec.replicas:
+            return self.end("Cancelled", "A rollout or a scale-down has removed the group.")
+        if new:
+            why = patience.with_pod(
+                diagnose(new, fleet.reports.get(new.uid)), new, fleet.spec.rollout, self.now
+            )
+            if why.stalled:
+                return self.end("Failed", why.message)
+        return self.stay()
+
     def surging(self, pod: Pod) -> Move:
         fleet, progress = self.fleet, self.fleet.progress
         if guards.standstill(fleet):
@@ -235,6 +251,8 @@ def advance(repair: Repair, fleet: Fleet, now: datetime) -> Move:
         pod = next((pod for pod in fleet.pods if pod.name == repair.replacement), None)
     else:
         pod = next((pod for pod in fleet.pods if pod.uid == repair.pod_uid), None)
+    if pod is None and fleet.spec.is_group and (repair.action, repair.step) == (Action.RESTART, Step.WORKING):
+        return machine.remaking()
     if pod is None:
         return (
             machine.go(Step.CHECKING)
