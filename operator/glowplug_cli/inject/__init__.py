@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 from glowplug_agent.api.errors import InputError
 from glowplug_agent.api.files import read_source
-from glowplug_cli.inject import deadline, document, kinds, passed_over, patches, probes, wiring, workloads
+from glowplug_cli.inject import (
+    deadline,
+    document,
+    groups,
+    kinds,
+    passed_over,
+    patches,
+    probes,
+    wiring,
+    workloads,
+)
 from glowplug_cli.inject.choice import Choice, is_named, near_misses, reason_to_skip
 from glowplug_cli.inject.options import Options
 from glowplug_cli.inject.workloads import Template
@@ -99,6 +109,13 @@ def _reason_to_leave(item: Json, templates: list[Template]) -> str | None:
     return None
 
 
+def _chosen(template: Template, given: Template, choice: Choice) -> dict[str, str]:
+    """Returns the vLLM container of each pod that has one. `given` is the template as the file has it."""
+    before = wiring.chosen_before(given)
+    picks = {pod: choice.of(template, pod, before.get(pod)) for pod in template.pods}
+    return {pod: name for pod, name in picks.items() if name is not None}
+
+
 def _inject_into(item: Json, present: Json, choice: Choice, options: Options, role: patches.Role) -> _Outcome:
     """Adds the agent to `item`, which is `present` without one."""
     templates = workloads.templates(item)
@@ -107,10 +124,13 @@ def _inject_into(item: Json, present: Json, choice: Choice, options: Options, ro
         return _Outcome([], [f"left as it is, since {reason}"] if has_vllm else [])
     containers: list[str] = []
     warnings, start = passed_over.workers_of_runtime(item), 0
-    for template, given in zip(templates, workloads.templates(present), strict=True):
-        before = wiring.chosen_before(given)
-        picks = {pod: choice.of(template, pod, before.get(pod)) for pod in template.pods}
-        chosen = {pod: name for pod, name in picks.items() if name is not None}
+    earlier = workloads.templates(present)
+    choices = [(each, _chosen(each, given, choice)) for each, given in zip(templates, earlier, strict=True)]
+    # Before any template is changed, since each plan reads the others.
+    plans = [
+        groups.of_workload(each, choices, options) if chosen else groups.Plan() for each, chosen in choices
+    ]
+    for (template, chosen), given, plan in zip(choices, earlier, plans, strict=True):
         warnings += near_misses(template, chosen)
         if not chosen:
             continue
@@ -120,7 +140,8 @@ def _inject_into(item: Json, present: Json, choice: Choice, options: Options, ro
                 if engine["name"] == name and wiring.is_gated(engine, options):
                     start = max(start, probes.start_seconds(engine, options.config))
         image = options.agent_image or wiring.agent_image(given)
-        warnings += wiring.add(template, chosen, replace(options, agent_image=image))
+        warnings += wiring.add(template, chosen, replace(options, agent_image=image), joins=plan.joins)
+        warnings += plan.warnings
         containers += chosen.values()
     if start:
         deadline.extend(item, start)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from glowplug_agent.api.errors import InputError
-from glowplug_cli.inject import engines, pod_options, wiring, workloads
+from glowplug_cli.inject import engines, groups, pod_options, wiring, workloads
 from glowplug_cli.inject.choice import Choice, near_misses
 from glowplug_cli.inject.options import Options
 from glowplug_cli.inject.switches import ANNOTATIONS
@@ -80,8 +80,9 @@ def _injected(pod: Json, image: str, defaults: AgentDefaults) -> Admission:
     options, engine = pod_options.options(template.notes("annotations"), image, defaults), _engine(template)
     chosen = {"spec": engine["name"]}
     warnings = _cautions(template, engine, options) + near_misses(template, chosen)
+    plan = groups.of_pod(template, engine["name"], options)
     with _without_defaults(template):
-        warnings += wiring.add(template, chosen, options)
+        warnings += wiring.add(template, chosen, options, joins=plan.joins)
     if warnings := list(dict.fromkeys(warnings)):
         template.note("annotations", {names.WARNINGS_ANNOTATION: "\n".join(warnings)})
     size = sum(len(f"{name}{value}".encode()) for name, value in template.notes("annotations").items())

@@ -41,15 +41,15 @@ def _about_serving(template: Template, pod: Json, engine: Json) -> Iterator[str]
 
 
 def about(
-    template: Template, pod: Json, engine: Json, *, has_probes: bool, observe_only: bool
+    template: Template, pod: Json, engine: Json, *, has_probes: bool, observe_only: bool, joins: bool = False
 ) -> Iterator[str]:
     """Yields the warnings. `pod` must not have the agent yet."""
     name = repr(engine["name"])
     if has_probes:
         yield from _about_serving(template, pod, engine)
-    elif not observe_only and engines.has_no_server(engine):
+    elif not (observe_only or joins) and engines.has_no_server(engine):
         yield f"{name} seems to have no API server, so it is only measured."
-    elif not observe_only and (found := engines.obstacle(engine)):
+    elif not (observe_only or joins) and (found := engines.obstacle(engine)):
         yield f"{name} is only measured, not warmed, since {found.flag} {found.why}. {found.remedy}."
     if warning := versions.too_old(str(engine.get("image"))):
         yield f"in {name}, {warning}"

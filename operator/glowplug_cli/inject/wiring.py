@@ -14,10 +14,9 @@ from glowplug_operator.api.owners import label_value
 from glowplug_operator.api.types import Json
 from glowplug_operator.manifests import eviction, resources, sidecar, vllm_flags
 from glowplug_operator.manifests.pod import DEFAULT_PORT
+from glowplug_operator.manifests.sidecar import KEEP_RUNNING as KEEP_RUNNING
 
-# Restarts the agent inside its container. An exited sidecar makes its pod unready even with no probe, and
-# a container restart makes a LeaderWorkerSet recreate the whole group.
-KEEP_RUNNING = """trap 'kill $!; wait $!; exit 0' TERM; while :; do "$0" "$@" & wait $!; sleep 1; done"""
+_LWS_VARIABLES = (agent_names.LWS_LEADER_ENV, agent_names.LWS_SIZE_ENV, agent_names.LWS_INDEX_ENV)
 
 
 def _annotation(text: str) -> str:
@@ -90,7 +89,15 @@ def _engine_url(template: Template, engine: Json) -> str:
     return f"{sidecar.scheme(words)}://127.0.0.1:{port}"
 
 
-def _wire(template: Template, pod: Json, engine: Json, options: Options, *, has_probes: bool) -> list[str]:
+def _group_env(engine: Json, *, joins: bool) -> list[Json]:
+    # LeaderWorkerSet's webhook puts these first in each container, but it may have been called before ours.
+    given = [entry for entry in unshared(engine["env"]) if entry["name"] in _LWS_VARIABLES]
+    return given + sidecar.env_list({agent_names.GROUP_ENV: agent_names.LWS_GROUP} if joins else {})
+
+
+def _wire(
+    template: Template, pod: Json, engine: Json, options: Options, *, has_probes: bool, joins: bool
+) -> list[str]:
     config, warnings, image = options.config, [], options.agent_image or names.DEFAULT_IMAGE
     if options.agent_image is None:
         warnings.append(f"no registry has the default image, {image}. Give yours with --agent-image.")
@@ -105,6 +112,8 @@ def _wire(template: Template, pod: Json, engine: Json, options: Options, *, has_
     key = [entry for entry in unshared(sidecar.api_key(engine)) if entry["name"] == agent_names.API_KEY_ENV]
     key = [entry for entry in key if entry.get("valueFrom")][-1:]
     sidecar.connect(pod, agent, engine, _engine_url(template, engine), key)
+    if template.is_group:
+        sidecar.add_defaults(agent, _group_env(engine, joins=joins))
     ensure(engine, "volumeMounts", []).append(sidecar.shared_mount())
     if not template.is_runtime:
         ensure(pod, "initContainers", []).append(agent)
@@ -117,6 +126,8 @@ def _wire(template: Template, pod: Json, engine: Json, options: Options, *, has_
         _check_startup_order(template, engine)
         others = [each for each in _containers(pod) if each is not engine]
         warnings += probes.add_probes(engine, agent, config, has_presets=template.has_presets, others=others)
+    # A worker's hook keeps its ranks running until the leader has drained.
+    if has_probes or joins:
         if template.is_runtime:
             warnings += serving_runtime.add_drain(engine, agent, config)
         # KServe's presets drain by themselves, with a hook that ours would silently replace.
@@ -126,12 +137,24 @@ def _wire(template: Template, pod: Json, engine: Json, options: Options, *, has_
 
 
 def is_gated(engine: Json, options: Options) -> bool:
-    """Whether the container is warmed before it is Ready. Otherwise it is only measured."""
+    """Whether the container is warmed before it is Ready. Otherwise it is a worker, or only measured."""
     return not (options.observe_only or engines.has_no_server(engine) or engines.obstacle(engine))
 
 
-def add(template: Template, chosen: dict[str, str], options: Options) -> list[str]:
-    """Adds the agent and an undo record. `chosen` maps each pod to its vLLM container. Returns warnings."""
+def _workload_name(template: Template) -> str:
+    owner = template.owner
+    if not controller_of(owner):
+        return label_value(name_of(owner))
+    # A new worker may still lack the label by which `owners` tells its LeaderWorkerSet from its StatefulSet.
+    group = template.notes("labels").get(owners.GROUP_LABEL)
+    return label_value(str(group)) if group else owners.name(owner["metadata"])
+
+
+def add(template: Template, chosen: dict[str, str], options: Options, *, joins: bool = False) -> list[str]:
+    """Adds the agent and an undo record. `chosen` maps each pod to its vLLM container. Returns warnings.
+
+    With `joins`, the agent works with those of the other pods in its LeaderWorkerSet's group.
+    """
     warnings: list[str] = []
     before, has_probes, found = unshared(template.body), [], []
     for key, name in chosen.items():
@@ -143,19 +166,23 @@ def add(template: Template, chosen: dict[str, str], options: Options) -> list[st
         found.append(next(each for each in containers if each["name"] == name))
         has_probes.append(is_gated(found[-1], options))
         warnings += cautions.about(
-            template, pod, found[-1], has_probes=has_probes[-1], observe_only=options.observe_only
+            template,
+            pod,
+            found[-1],
+            has_probes=has_probes[-1],
+            observe_only=options.observe_only,
+            joins=joins,
         )
-        warnings += _wire(template, pod, found[-1], options, has_probes=has_probes[-1])
+        warnings += _wire(template, pod, found[-1], options, has_probes=has_probes[-1], joins=joins)
 
-    config = sidecar.config(options.config.warmup, options.config.lifecycle, observe_only=not any(has_probes))
+    observe_only = not (joins or any(has_probes))
+    config = sidecar.config(options.config.warmup, options.config.lifecycle, observe_only=observe_only)
     annotations = {names.CONFIG_ANNOTATION: _annotation(config)}
     if options.rewarm and any(has_probes):
         annotations[names.DRIFT_ACTION_ANNOTATION] = "Rewarm"
     if not (options.share_caches and options.config.cache.share):
         annotations[names.SHARE_ANNOTATION] = "false"
-    owner = template.owner
-    workload = owners.name(owner["metadata"]) if controller_of(owner) else label_value(name_of(owner))
-    template.note("labels", {names.WORKLOAD_LABEL: workload})
+    template.note("labels", {names.WORKLOAD_LABEL: _workload_name(template)})
     template.note("annotations", annotations | {names.RECORD_ANNOTATION: ""})
     record = {"containers": chosen, "undo": undo.record(before, template.body)}
     text = json.dumps(record, sort_keys=True, separators=(",", ":"))

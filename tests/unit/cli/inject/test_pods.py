@@ -224,7 +224,7 @@ def test_workload_that_something_else_made_is_left_with_a_warning():
 
 
 @pytest.mark.parametrize(
-    ("script", "observes"),
+    ("script", "is_worker"),
     [
         ("vllm serve m --nnodes 2 \\\n --headless", True),
         ("ray start --address=$(LWS_LEADER_ADDRESS):6379 --block", True),
@@ -236,15 +236,16 @@ def test_workload_that_something_else_made_is_left_with_a_warning():
         ("ray start --address=a:1 && python3 server.py --model m", False),
     ],
 )
-def test_template_that_plainly_has_no_api_server_only_measures(script, observes):
+def test_template_that_plainly_has_no_api_server_gets_no_probes(script, is_worker):
     result = m.injected(m.leader_worker_set(m.template(), m.template(m.shell(script))))
     leader, worker = (
         result["spec"]["leaderWorkerTemplate"][f"{role}Template"] for role in ("leader", "worker")
     )
     assert leader["spec"]["containers"][0]["readinessProbe"]["httpGet"] == READYZ
     assert not config_of(leader["metadata"]).observe_only
-    assert config_of(worker["metadata"]).observe_only == observes
-    assert PROBES_AND_HOOKS.isdisjoint(worker["spec"]["containers"][0]) == observes
+    assert not config_of(worker["metadata"]).observe_only
+    given = PROBES_AND_HOOKS & worker["spec"]["containers"][0].keys()
+    assert given == ({"lifecycle"} if is_worker else PROBES_AND_HOOKS)
 
 
 @pytest.mark.parametrize(
