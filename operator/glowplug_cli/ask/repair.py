@@ -27,12 +27,14 @@ _WORK = {
 }
 
 
-def _line(repair: Repair) -> str:
-    subject = f"{repair.action} of pod {repair.pod}{', in place of the Replace' * repair.fallback}"
+def _line(repair: Repair, noun: str) -> str:
+    subject = f"{repair.action} of {noun} {repair.pod}{', in place of the Replace' * repair.fallback}"
     if repair.state == "Running":
         return f"{subject}: {repair.step}. {_DOING.get(repair.step) or _WORK.get(repair.action, 'It runs')}."
     took = f"after {(repair.changed_at - repair.started_at).total_seconds():.0f} s"
     new = f"Pod {repair.replacement} took its place." if repair.replacement else ""
+    if repair.replacement == repair.pod:
+        new = "Its pods were made again."
     return f"{subject}: {repair.state} {took}. {repair.message or new}".strip()
 
 
@@ -41,8 +43,9 @@ class RepairFollower:
 
     annotation = names.REPAIR_ANNOTATION
 
-    def __init__(self, target: Target, action: Action, pod: str | None) -> None:
+    def __init__(self, target: Target, action: Action, pod: str | None, *, is_group: bool = False) -> None:
         self._target, self._action = target, action
+        self._is_group, self._noun = is_group, "group" if is_group else "pod"
         self.wish, self._text = f"{action}/{pod}" if pod else str(action), ""
         self._earlier: set[str] = set()
         self._own: dict[str, Repair] = {}
@@ -78,7 +81,7 @@ class RepairFollower:
     def _waiting(self, status: Status) -> list[str]:
         if not (status.repair_request and (why := requests.why_repair_waits(status))):
             return []
-        if (shown := status.condition(REPAIRING)) and shown.reason == "LastReadyPod":
+        if (shown := status.condition(REPAIRING)) and shown.reason == "LastReadyPod" and not self._is_group:
             why += self._stronger(why, status.repair_request.pods[0], Action.REPLACE)
         return [f"Waiting. {why}"]
 
@@ -88,12 +91,14 @@ class RepairFollower:
         found = []
         for repair in last.values():
             if repair.state == "Running":
-                found.append(f"The {repair.action} of pod {repair.pod} goes on.")
+                found.append(f"The {repair.action} of {self._noun} {repair.pod} goes on.")
             elif repair.state != "Succeeded":
                 ended = "failed" if repair.state == "Failed" else "was cancelled"
-                found.append(f"The {repair.action} of pod {repair.pod} {ended}. {repair.message}".strip())
+                found.append(
+                    f"The {repair.action} of {self._noun} {repair.pod} {ended}. {repair.message}".strip()
+                )
                 if (repair.action, repair.state) == (Action.REWARM, "Failed"):
-                    action = remedies.fresh_start(status.ready_replicas)
+                    action = remedies.fresh_start(status.ready_replicas, is_group=self._is_group)
                     found[-1] += self._stronger(repair.message, repair.pod, action)
         if left := sorted(self._pods - last.keys()):
             found.append(f"Not repaired: {listed(left)}.")
@@ -104,19 +109,19 @@ class RepairFollower:
         request = status.repair_request if self.is_answered(seen) else None
         self._note(status, is_current=request is not None)
         self._pods.update(request.pods if request else ())
-        lines, faults = [_line(repair) for repair in self._own.values()], self._faults(status)
+        lines, faults = [_line(repair, self._noun) for repair in self._own.values()], self._faults(status)
         if request and request.problem:
             what = "dropped the rest of the request" if self._own else "refused the request"
             return Progress(lines, failure=f"The operator {what}. {request.problem}")
         if self._own and not faults:
             count = len({repair.pod for repair in self._own.values()})
-            return Progress(lines, success=f"Repaired {counted(count, 'pod')} of {self._target}.")
+            return Progress(lines, success=f"Repaired {counted(count, self._noun)} of {self._target}.")
         if request is None or seen.annotation(self.annotation) != self._text:
             return Progress(lines, failure=" ".join([follow.superseded(seen, self.annotation), *faults]))
         if request.pods or any(repair.state == "Running" for repair in self._own.values()):
             return Progress(lines + self._waiting(status))
         if all(repair.state == "Succeeded" for repair in self._own.values()):
-            faults.append(f"A pod left before its turn: see {self._target.command('status')}.")
+            faults.append(f"A {self._noun} left before its turn: see {self._target.command('status')}.")
         return Progress(lines, failure=" ".join(faults))
 
 
@@ -148,9 +153,12 @@ async def repair(
     async with connected(name, namespace, context, kubeconfig) as resource:
         target, seen = resource.target, await resource.find("repair")
         pods = await _pods(resource, seen, with_verdicts=not (everyone or (action and pod)))
-        choice = repair_choice.choose(target, seen.status, pods, action, pod, everyone=everyone)
+        choice = repair_choice.choose(
+            target, seen.status, pods, action, pod, everyone=everyone, is_group=seen.is_group
+        )
         follow.say(choice.account)
         if (earlier := seen.status.repair_request) and earlier.pods:
-            follow.say(f"This replaces {earlier.text}, which had {counted(len(earlier.pods), 'pod')} to go.")
-        request = RepairFollower(target, choice.action, choice.pod)
+            left = counted(len(earlier.pods), "group" if seen.is_group else "pod")
+            follow.say(f"This replaces {earlier.text}, which had {left} to go.")
+        request = RepairFollower(target, choice.action, choice.pod, is_group=seen.is_group)
         await follow.ask(resource, request, seen, wait=wait, limit=limit)

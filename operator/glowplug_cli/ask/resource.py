@@ -36,6 +36,11 @@ class Snapshot:
     def replicas(self) -> int:
         return int(self.raw.get("spec", {}).get("replicas", 1))
 
+    @property
+    def is_group(self) -> bool:
+        """Whether each replica is a group of pods."""
+        return int(self.raw.get("spec", {}).get("nodes", 1)) > 1
+
     def annotation(self, key: str) -> str | None:
         return (self.raw["metadata"].get("annotations") or {}).get(key)
 

@@ -7,7 +7,7 @@ from glowplug_agent.api.config import Step
 from glowplug_agent.api.status import STALE_SECONDS, Growth, Outcome, Trend, Worker
 from glowplug_agent.api.status import Status as Report
 from glowplug_agent.warmup.messages import size
-from glowplug_cli.status.model import Suggestion
+from glowplug_cli.status.model import Suggestion, own_ranks
 from glowplug_plugin.arena import MARGIN
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -146,7 +146,7 @@ def _of_host(worker: Worker) -> Suggestion | None:
 
 def suggestions(report: Report) -> list[Suggestion]:
     """Returns at most one suggestion for a Ready pod's GPUs, and one for its host memory."""
-    if not (report.ready and report.workers):
+    if not (report.ready and (own := own_ranks(report))):
         return []
-    # Every worker sees the same container.
-    return [each for each in (_of_gpus(report), _of_host(report.workers[0])) if each]
+    # Every rank of one pod sees the same container.
+    return [each for each in (_of_gpus(report), _of_host(own[0])) if each]

@@ -1,5 +1,6 @@
 """Formats the text and figures that the terminal and the HTML page both show."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -16,14 +17,23 @@ from glowplug_agent.api.status import (
 )
 from glowplug_agent.api.status import Status as Report
 from glowplug_agent.warmup.messages import size as size
-from glowplug_cli.status.model import Drift, LastRepair, Overview, PodView, RequestView, Workload
+from glowplug_cli.status.model import (
+    WORKER_PHASE,
+    Drift,
+    LastRepair,
+    Overview,
+    PodView,
+    RequestView,
+    Workload,
+    own_ranks,
+)
 from glowplug_cli.status.target import names_a_cluster
 from glowplug_operator.api.types import Condition
 
 Tone = Literal["good", "warn", "bad", "quiet"]
 
 _TONES: dict[Tone, tuple[str, ...]] = {
-    "good": ("Warm", "Observing", "Passed", "Succeeded"),
+    "good": ("Warm", "Observing", WORKER_PHASE, "Passed", "Succeeded"),
     "warn": ("Starting", "Warming", "Draining", "Pending", "ContainerCreating", "Warning", "Terminating"),
     "quiet": ("Asleep", "Running", "Skipped", "Cancelled"),
 }
@@ -67,11 +77,19 @@ def nothing_found(overview: Overview) -> str:
     return f"No VLLMDeployment and no injected pod in {where}."
 
 
+def serving_replicas(pods: Sequence[PodView]) -> int:
+    """Counts the Ready pods, and each group by its leader."""
+    return sum(pod.ready and not pod.leader for pod in pods)
+
+
 def workload_facts(workload: Workload) -> list[str]:
-    ready = f"{sum(pod.ready for pod in workload.pods)} of {counted(len(workload.pods), 'pod')} ready"
-    wanted = f", {workload.replicas} wanted" if workload.replicas not in (None, len(workload.pods)) else ""
-    phases = (pod.agent.phase for pod in workload.pods if pod.ready and pod.agent)
-    cold = sum(phase in (Phase.STARTING, Phase.WARMING, Phase.FAILED) for phase in phases)
+    count, noun = len({pod.replica for pod in workload.pods}), "group" if workload.has_groups else "pod"
+    ready = f"{serving_replicas(workload.pods)} of {counted(count, noun)} ready"
+    wanted = f", {workload.replicas} wanted" if workload.replicas not in (None, count) else ""
+    phases = ((pod, pod.agent.phase) for pod in workload.pods if pod.ready and pod.has_server and pod.agent)
+    cold = len(
+        {pod.replica for pod, phase in phases if phase in (Phase.STARTING, Phase.WARMING, Phase.FAILED)}
+    )
     return [
         workload.kind,
         *filter(None, [workload.model, f"{cold} serving cold" if cold else None]),
@@ -94,7 +112,9 @@ def condition_name(condition: Condition) -> str:
 def pod_facts(pod: PodView, now: datetime) -> list[str]:
     engine = pod.agent and pod.agent.engine
     facts = [
-        "ready" if pod.ready else "not ready",
+        pod.leader and f"worker of {pod.leader}",
+        # A worker needs no probes, so its being Ready says nothing of its group.
+        ("ready" if pod.has_server else None) if pod.ready else "not ready",
         pod.created_at and f"{seconds((now - pod.created_at).total_seconds())} old",
         counted(pod.restarts, "restart") if pod.restarts else None,
         engine and f"vLLM {engine.version}",
@@ -140,12 +160,13 @@ def problems(report: Report) -> list[str]:
     found = [f"The plugin failed: {error}" for error in report.plugin_errors]
     if report.hangs:
         found.append(f"The engine hung, and was restarted {counted(report.hangs, 'time')}.")
-    for worker in report.workers:
+    for worker in own_ranks(report):
         if worker.late_compile_count:
             names = ", ".join(dict.fromkeys(map(_late_name, worker.late_compiles[-3:])))
             late, where = counted(worker.late_compile_count, "compile"), worker_name(worker, report)
             found.append(f"{late} since Ready on {where}{names and f' ({names})'}.{_late_origins(worker)}")
-    if any(worker.late_compile_count for worker in report.workers) and report.phase is not Phase.OBSERVING:
+    was_warmed = report.leader or report.phase is not Phase.OBSERVING
+    if was_warmed and any(worker.late_compile_count for worker in own_ranks(report)):
         found[-1] += f" {LATE_SHARED if report.caches and report.caches.offer else LATE_UNSHARED}"
     return found
 
@@ -206,7 +227,7 @@ def repair_facts(repair: LastRepair, now: datetime) -> str:
 
 def worker_name(worker: Worker, report: Report) -> str:
     engine = f"engine {worker.engine}, " if any(each.engine for each in report.workers) else ""
-    return f"{engine}rank {worker.rank}" if len(report.workers) > 1 else worker.device
+    return f"{engine}rank {worker.rank}" if len(report.workers) > 1 or report.leader else worker.device
 
 
 def memory_summary(worker: Worker) -> str:
@@ -216,7 +237,7 @@ def memory_summary(worker: Worker) -> str:
 
 
 def host_summary(report: Report) -> str:
-    sample = report.workers[0].sample if report.workers else None
+    sample = next((worker.sample for worker in own_ranks(report)), None)
     if not (sample and sample.host):
         return ""
     limit = sample.host.limit_bytes

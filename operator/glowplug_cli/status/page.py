@@ -8,7 +8,7 @@ import jinja2
 
 from glowplug_cli.status import figures, serving, start
 from glowplug_cli.status.figures import Course
-from glowplug_cli.status.model import Overview
+from glowplug_cli.status.model import Overview, own_ranks
 from glowplug_plugin import __version__
 
 TICKS = 4
@@ -76,5 +76,11 @@ def render(overview: Overview) -> str:
     )
     templates.filters["with_code"] = _with_code
     return templates.get_template("page.html").render(
-        overview=overview, f=figures, plot=plot, serving=serving, start_lines=start.lines, version=__version__
+        overview=overview,
+        f=figures,
+        own_ranks=own_ranks,
+        plot=plot,
+        serving=serving,
+        start_lines=start.lines,
+        version=__version__,
     )

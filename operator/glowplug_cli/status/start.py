@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from glowplug_agent.api.status import Caches, Offer, Worker
 from glowplug_agent.api.status import Status as Report
 from glowplug_cli.status.figures import counted, seconds, size, worker_name
+from glowplug_cli.status.model import own_ranks
 
 LEAST_SECONDS = 0.05
 # The reasons for which a pod went without caches that a sibling may have had. The others are normal.
@@ -64,7 +65,7 @@ def _kernels(worker: Worker) -> str:
 
 def _kernels_of_ranks(report: Report) -> str:
     """Names the ranks only if they differ."""
-    each = {worker_name(worker, report): _kernels(worker) for worker in report.workers}
+    each = {worker_name(worker, report): _kernels(worker) for worker in own_ranks(report)}
     if len(set(each.values())) == 1:
         return next(iter(each.values()))
     return _sentences(*(f"{name}: {text}" for name, text in each.items() if text))

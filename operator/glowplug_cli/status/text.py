@@ -12,7 +12,7 @@ from glowplug_agent.api.status import Status as Report
 from glowplug_agent.api.status import StepReport, Worker
 from glowplug_cli.status import figures, serving, start
 from glowplug_cli.status.figures import Course, Part, size
-from glowplug_cli.status.model import Overview, PodView, Workload
+from glowplug_cli.status.model import Overview, PodView, Workload, own_ranks
 
 _STYLES = {"good": "green", "warn": "yellow", "bad": "bold red", "quiet": "none"}
 _MARKS = {
@@ -116,7 +116,7 @@ class _Screen:
             yield "Warm-up", figures.warmup_summary(report.warmup)
             if steps := report.warmup.steps if self._wide else figures.notable_steps(report.warmup):
                 yield "", _steps(steps)
-        for at, worker in enumerate(report.workers):
+        for at, worker in enumerate(own_ranks(report)):
             if self._wide or not at:
                 yield from self._worker(worker, figures.worker_name(worker, report))
             else:

@@ -1,5 +1,6 @@
 """Sort keys that put what is sick first."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 from glowplug_cli.status import figures
@@ -25,6 +26,16 @@ def of_pod(pod: PodView) -> Urgency:
         or (report and (report.warnings or figures.problems(report)))
     )
     return Urgency.UNSETTLED if is_unsettled else Urgency.HEALTHY
+
+
+def in_order(pods: Sequence[PodView]) -> list[PodView]:
+    """Sorts the replicas by their sickest pods, and keeps each leader's workers behind it."""
+    replicas: dict[str, list[PodView]] = {}
+    for pod in pods:
+        replicas.setdefault(pod.replica, []).append(pod)
+    ordered = sorted(replicas.values(), key=lambda members: min(map(of_pod, members)))
+    # Within a group, a longer name has a higher index.
+    return [pod for members in ordered for pod in sorted(members, key=lambda pod: len(pod.name))]
 
 
 def of_workload(workload: Workload) -> Urgency:

@@ -8,11 +8,12 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from glowplug_agent.api.status import Phase
 from glowplug_agent.api.status import Status as Report
-from glowplug_cli.status import advice, remedies, requests, urgency
-from glowplug_cli.status.model import Drift, LastRepair, PodView, Workload
+from glowplug_cli.status import advice, figures, remedies, requests, urgency
+from glowplug_cli.status.model import WORKER_PHASE, Drift, LastRepair, PodView, Workload, own_ranks
 from glowplug_cli.status.target import Target
-from glowplug_operator.api import names
+from glowplug_operator.api import names, owners
 from glowplug_operator.api.types import DriftSpec, Json, Notice, Status
 from glowplug_operator.policy import drift, evictions, facts, warmth
 
@@ -29,8 +30,17 @@ class Group:
     ended: list[facts.EndedPod] = field(default_factory=list)
 
 
+def _replica_of(pod: Json) -> str:
+    return owners.leader_of(pod["metadata"]) or str(pod["metadata"]["name"])
+
+
+def _with_its_group(pods: Sequence[Json], name: str | None) -> list[Json]:
+    replica = next((_replica_of(pod) for pod in pods if pod["metadata"]["name"] == name), name)
+    return [pod for pod in pods if _replica_of(pod) == replica]
+
+
 def group(resources: Sequence[Json], raw_pods: Sequence[Json], name: str | None) -> list[Group]:
-    """Groups the pods by workload. `name` picks a workload, or one pod."""
+    """Groups the pods by workload. `name` picks a workload, or one pod with the rest of its replica."""
     groups: dict[tuple[str, str, Kind], Group] = {}
 
     def of(namespace: str, name: str, kind: Kind) -> Group:
@@ -53,7 +63,7 @@ def group(resources: Sequence[Json], raw_pods: Sequence[Json], name: str | None)
     found = [each for _, each in sorted(groups.items()) if each.resource or each.pods]
     if named := [each for each in found if name in (None, each.name)]:
         return named
-    narrowed = (replace(each, pods=[p for p in each.pods if p["metadata"]["name"] == name]) for each in found)
+    narrowed = (replace(each, pods=_with_its_group(each.pods, name)) for each in found)
     return [each for each in narrowed if each.pods]
 
 
@@ -65,6 +75,26 @@ def _state(resource: Json) -> tuple[Status, DriftSpec]:
     with contextlib.suppress(ValidationError):
         policy = DriftSpec(max_growth=resource.get("spec", {}).get("drift", {}).get("maxGrowth"))
     return status, policy
+
+
+def _leader(raw: Json, group: Group, answer: Report | str | None) -> str:
+    """Returns a worker's leader pod. Injected workers whose leader has no agent stand for themselves."""
+    leader = owners.leader_of(raw["metadata"])
+    is_led = group.kind == "VLLMDeployment" or (isinstance(answer, Report) and answer.leader)
+    return (
+        leader if leader and (is_led or any(pod["metadata"]["name"] == leader for pod in group.pods)) else ""
+    )
+
+
+def _judged(name: str, leader: str, reports: Mapping[str, Report]) -> Report | None:
+    """Returns the report that decides a pod's drift, with only that pod's ranks. `reports` are by name.
+
+    For a worker that is its leader's, which alone knows whether the group is warm or in a Rewarm.
+    """
+    own, whole = reports.get(name), reports.get(leader)
+    if whole and (relayed := [each for each in whole.workers if f"{leader}-{each.node}" == name]):
+        return whole.model_copy(update={"workers": [each.model_copy(update={"node": 0}) for each in relayed]})
+    return None if own is None or own.leader else own.model_copy(update={"workers": own_ranks(own)})
 
 
 def _drift(
@@ -88,7 +118,12 @@ def _drift(
 
 def _last_repair(pod: facts.Pod, report: Report | None, status: Status) -> LastRepair | None:
     own = (
-        each for each in reversed(status.repairs) if pod.uid == each.pod_uid or pod.name == each.replacement
+        each
+        for each in reversed(status.repairs)
+        if pod.uid == each.pod_uid
+        or pod.name == each.replacement
+        # A Restart makes a group's pods again, with the same names.
+        or (pod.name, "Running") == (each.pod, each.state)
     )
     if repair := next(own, None):
         return LastRepair(
@@ -116,7 +151,15 @@ def _as_kubernetes_sees(pod: facts.Pod, raw: Json) -> tuple[str, str]:
     return raw.get("status", {}).get("phase", "Pending"), ""
 
 
-def _pod(raw: Json, answer: Report | str | None, status: Status, policy: DriftSpec, now: datetime) -> PodView:
+def _pod(
+    raw: Json,
+    leader: str,
+    answer: Report | str | None,
+    reports: Mapping[str, Report],
+    status: Status,
+    policy: DriftSpec,
+    now: datetime,
+) -> PodView:
     metadata = raw["metadata"]
     # A pod that is being deleted drains for minutes, and is shown until it is gone.
     [pod] = facts.live_pods([raw | {"metadata": metadata | {"deletionTimestamp": None}}])
@@ -124,19 +167,25 @@ def _pod(raw: Json, answer: Report | str | None, status: Status, policy: DriftSp
     phase, message = _as_kubernetes_sees(pod, raw)
     if report and not (message and report.phase == "Starting"):
         phase, message = report.phase, report.message
-        if warmth.is_disputed(pod, report) and not metadata.get("deletionTimestamp"):
+        if report.leader and phase is Phase.OBSERVING:
+            phase = WORKER_PHASE
+        is_routed = not metadata.get("deletionTimestamp") and (not leader or report.engine)
+        if is_routed and warmth.is_disputed(pod, report):
             message += f" {warmth.STILL_ROUTED}"
     elif isinstance(answer, str) and not message:
         message = answer
+    # With no resource, the verdict advises no repair of the worker itself.
+    subject = replace(pod, resource=None) if leader else pod
     return PodView(
         name=pod.name,
+        leader=leader or None,
         node=raw.get("spec", {}).get("nodeName"),
         created_at=metadata.get("creationTimestamp"),
         phase="Terminating" if metadata.get("deletionTimestamp") and phase != "Draining" else phase,
         ready=pod.ready,
         restarts=sum(container.restarts for container in pod.containers),
         message=message,
-        drift=_drift(pod, report, status, policy, now),
+        drift=_drift(subject, _judged(pod.name, leader, reports), status, policy, now),
         last_repair=_last_repair(pod, report, status),
         suggestions=advice.suggestions(report) if report else [],
         agent=report,
@@ -157,6 +206,18 @@ def _warnings(
     return [*status.warnings, *(each for each in found if each.reason not in known)]
 
 
+def _advise_repairs(views: Sequence[PodView], status: Status, target: Target, *, is_group: bool) -> None:
+    # The status counts the pods that `views` lacks when the user named only one.
+    serving = max(status.ready_replicas, figures.serving_replicas(views))
+    repairs = {view.name: view.last_repair for view in views}
+    for view in views:
+        last = repairs.get(view.replica)
+        is_in_hand = view.leader and last and last.state == "Running"
+        if view.drift and view.drift.status == "True" and not is_in_hand:
+            action = remedies.mildest(view.drift.reason, last, serving, is_group=is_group)[0]
+            view.drift.command = remedies.repair_command(target, action, view.replica)
+
+
 def workload(
     group: Group,
     answers: Mapping[str, Report | str],
@@ -171,14 +232,14 @@ def workload(
     target = Target(group.name, group.namespace, context, kubeconfig)
     status, policy = _state(group.resource)
     spec = group.resource.get("spec", {})
-    views = [_pod(raw, answers.get(raw["metadata"]["uid"]), status, policy, now) for raw in group.pods]
+    answered = [(raw, answers.get(raw["metadata"]["uid"])) for raw in group.pods]
+    reports = {raw["metadata"]["name"]: answer for raw, answer in answered if isinstance(answer, Report)}
+    views = [
+        _pod(raw, _leader(raw, group, answer), answer, reports, status, policy, now)
+        for raw, answer in answered
+    ]
     if group.resource:
-        # The status counts the pods that `group` lacks when the user named only one.
-        serving = max(status.ready_replicas, sum(view.ready for view in views))
-        for view in views:
-            if view.drift and view.drift.status == "True":
-                action = remedies.mildest(view.drift.reason, view.last_repair, serving)[0]
-                view.drift.command = remedies.repair_command(target, action, view.name)
+        _advise_repairs(views, status, target, is_group=spec.get("nodes", 1) > 1)
     served = (name for view in views if view.agent and view.agent.engine for name in view.agent.engine.models)
     return Workload(
         namespace=group.namespace,
@@ -186,9 +247,10 @@ def workload(
         kind=group.kind,
         model=spec.get("model") or next(served, None),
         replicas=spec.get("replicas"),
+        nodes=spec.get("nodes"),
         conditions=status.conditions,
         warnings=_warnings(group, answers, status, now),
         rollback=requests.rollback(status, spec.get("replicas", 1), target),
         requests=requests.held(status, target),
-        pods=sorted(views, key=urgency.of_pod),
+        pods=urgency.in_order(views),
     )

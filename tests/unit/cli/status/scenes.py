@@ -14,7 +14,7 @@ from glowplug_agent.api.status import (
     WarmupReport,
     Worker,
 )
-from glowplug_operator.api import names
+from glowplug_operator.api import names, owners
 from tests.unit.operator import fleet
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -73,6 +73,32 @@ def pod(name, owner="llama", namespace="prod", label=names.NAME_LABEL, **status)
     usual = {"phase": "Running", "podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
     metadata = {"name": name, "namespace": namespace, "uid": f"uid-{name}", "labels": {label: owner}}
     return {"metadata": metadata, "spec": {"nodeName": "node"}, "status": usual | status}
+
+
+def group(index=0, size=2, owner="llama", **fields):
+    """The pods of one group of a LeaderWorkerSet, leader first."""
+    leader, pods = f"{owner}-{index}", []
+    for at in range(size):
+        pods.append(pod(f"{leader}-{at}" if at else leader, owner, **fields))
+        metadata = pods[-1]["metadata"]
+        metadata["labels"] |= {owners.GROUP_LABEL: owner, owners.GROUP_INDEX_LABEL: str(index)}
+        metadata["labels"][owners.WORKER_INDEX_LABEL] = str(at)
+        metadata["ownerReferences"] = [
+            {"kind": "StatefulSet", "name": leader if at else owner, "controller": True}
+        ]
+    return pods
+
+
+def group_reports(leader, *ranks, **fields):
+    """By pod, the reports of a group with one rank in each pod. `fields` are the leader's."""
+    found = {
+        leader: report(*(rank.model_copy(update={"node": at}) for at, rank in enumerate(ranks)), **fields)
+    }
+    for at, rank in enumerate(ranks[1:], 1):
+        found[f"{leader}-{at}"] = report(
+            rank, phase="Observing", ready=True, leader=leader, engine=None, warmup=None, message=""
+        )
+    return found
 
 
 def resource(name="llama", namespace="prod", spec=None, **status):
