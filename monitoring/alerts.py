@@ -60,8 +60,10 @@ def _grows(name: str, memory: str) -> str:
 
 
 FREES, RETRIES = _since_baseline("device_frees"), _since_baseline("retries")
-# An observe-only pod had no warm-up, and cannot be rewarmed.
-NOT_OBSERVING = f'unless on ({POD}) glowplug_phase{{phase="Observing"}} == 1'
+# An observe-only pod had no warm-up, and cannot be rewarmed. A group's worker has that phase, and is warmed.
+NOT_OBSERVING = (
+    f'unless on ({POD}) (glowplug_phase{{phase="Observing"}} == 1 unless on ({POD}) glowplug_group_worker)'
+)
 STARTING_OR_WARMING = 'glowplug_phase{phase=~"Starting|Warming"} == 1'
 
 ALERTS = [
@@ -243,8 +245,8 @@ ALERTS = [
         "critical",
         "3m",
         "A model is short of pods, and is stalled.",
-        f"{THE_RESOURCE} is stalled, with {{{{ $value }}}} of its pods not Ready. Its Stalled condition says "
-        f"why. If a new version is the cause, run `glowplug rollback {ARGUMENTS}`.",
+        f"{THE_RESOURCE} is stalled, with {{{{ $value }}}} of its replicas not Ready. Its Stalled condition "
+        f"says why. If a new version is the cause, run `glowplug rollback {ARGUMENTS}`.",
         resource_queries.CAPACITY_LOST,
     ),
     Alert(
@@ -261,7 +263,7 @@ ALERTS = [
         "warning",
         "15m",
         "A model has been short of pods for a long time.",
-        f"{THE_RESOURCE} has {{{{ $value }}}} of its pods not Ready. Its Ready condition says why.",
+        f"{THE_RESOURCE} has {{{{ $value }}}} of its replicas not Ready. Its Ready condition says why.",
         resource_queries.SHORT_OF_PODS,
     ),
     Alert(

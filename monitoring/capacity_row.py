@@ -14,7 +14,7 @@ def _chosen(metric: str) -> str:
 def panels() -> Panels:
     yield graph(
         "Ready pods against desired",
-        "Each VLLMDeployment's Ready pods. Its spec.replicas is dashed.",
+        "Each VLLMDeployment's Ready pods, with a group as one. Its spec.replicas is dashed.",
         "short",
         (9, 6),
         Query("{{deployment}}", _chosen(READY)),

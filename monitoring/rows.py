@@ -45,6 +45,9 @@ def of(metric: str, *matchers: str) -> str:
 
 
 AGENTS = of("up", AGENT_JOB)
+GROUP_WORKERS = of("glowplug_group_worker")
+# It looks back, so that a worker whose agent has stopped answering is still known as one.
+NO_GROUP_WORKERS = f"unless on ({POD}) last_over_time({GROUP_WORKERS}[1d])"
 VERDICTS = (
     f"sum by (verdict) (max by (namespace, deployment, verdict) (glowplug_operator_verdicts{{{RESOURCES}}}))"
 )
@@ -54,10 +57,10 @@ def summary() -> Panels:
     settled = of("glowplug_phase", 'phase=~"Warm|Observing"')
     yield figure(
         "Warm pods",
-        "Pods that are warm and take requests.",
+        "Pods that are warm and take requests. A group counts as one, by its leader.",
         "none",
         3,
-        Query("", f"sum({of('glowplug_warm')})"),
+        Query("", f"sum({of('glowplug_warm')} {NO_GROUP_WORKERS})"),
         {None: "red", 1: "green"},
     )
     yield figure(
@@ -65,7 +68,7 @@ def summary() -> Panels:
         "Pods that are starting, asleep, draining or failed, or whose agent does not answer.",
         "none",
         3,
-        Query("", f"count({AGENTS}) - (sum({settled}) or vector(0))"),
+        Query("", f"count({AGENTS} {NO_GROUP_WORKERS}) - (sum({settled} {NO_GROUP_WORKERS}) or vector(0))"),
         {None: "text", 0: "green", 1: "orange"},
     )
     yield figure(
@@ -196,7 +199,13 @@ def memory_and_latency() -> Panels:
         Query(f"{RANK} live tensors", f"max by ({WORKER}) ({_rise('live')})"),
         Query(f"{RANK} outside torch", f"max by ({WORKER}) ({_rise('outside')})", dashed=True),
     ).axis_soft_max(512 * MIB)
-    ready = f"and on ({POD}) min_over_time({of('glowplug_ready')}[$__rate_interval]) == 1"
+    baseline = of("glowplug_allocator_baseline_reserved_bytes")
+    ready = (
+        f"and on ({POD}) min_over_time({of('glowplug_ready')}[$__rate_interval]) == 1 "
+        # A group's worker is Ready throughout, and has a baseline only while its leader is.
+        f"unless on ({POD}) ({GROUP_WORKERS} unless on ({POD}) "
+        f"({baseline} and {baseline} offset $__rate_interval))"
+    )
     events = {
         "device_allocs": "Allocations",
         "device_frees": "Frees",
@@ -238,6 +247,8 @@ def _phases() -> Builder[Panel]:
     coded += [f"{code} * {of('glowplug_startup_stage', f'stage={each!r}')}" for code, each in stages.items()]
     names = {code: (each.value, PHASE_COLOURS.get(each, "#808080")) for code, each in phases.items()}
     names |= {code: (f"Starting: {each}", STAGE_COLOURS[code % 2]) for code, each in stages.items()}
+    coded.append(f"{len(names) + 1} * {GROUP_WORKERS}")
+    names[len(names) + 1] = ("Worker of a group", "#b0b0b0")
     return states(
         "Phase",
         "Each pod's phase over time, and the stage of a pod that is starting.",

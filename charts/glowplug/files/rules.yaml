@@ -69,7 +69,7 @@ groups:
     expr: |-
       max by (namespace, deployment, pod, engine, rank) (
         glowplug_allocator_retries_total - glowplug_allocator_baseline_retries > 0
-        unless on (namespace, deployment, pod) glowplug_phase{phase="Observing"} == 1
+        unless on (namespace, deployment, pod) (glowplug_phase{phase="Observing"} == 1 unless on (namespace, deployment, pod) glowplug_group_worker)
       )
     for: 1m
     labels:
@@ -83,7 +83,7 @@ groups:
       max by (namespace, deployment, pod, engine, rank) (
         glowplug_allocator_device_frees_total - glowplug_allocator_baseline_device_frees > 0
         unless glowplug_allocator_retries_total - glowplug_allocator_baseline_retries > 0
-        unless on (namespace, deployment, pod) glowplug_phase{phase="Observing"} == 1
+        unless on (namespace, deployment, pod) (glowplug_phase{phase="Observing"} == 1 unless on (namespace, deployment, pod) glowplug_group_worker)
       )
     for: 1m
     labels:
@@ -99,7 +99,7 @@ groups:
           - glowplug_allocator_needed_bytes > (512 * 2^20)
         and glowplug_allocator_large_segments_total - glowplug_allocator_baseline_large_segments >= 8
         unless glowplug_allocator_device_frees_total - glowplug_allocator_baseline_device_frees > 0
-        unless on (namespace, deployment, pod) glowplug_phase{phase="Observing"} == 1
+        unless on (namespace, deployment, pod) (glowplug_phase{phase="Observing"} == 1 unless on (namespace, deployment, pod) glowplug_group_worker)
       )
     for: 1m
     labels:
@@ -173,7 +173,7 @@ groups:
       max by (namespace, deployment, pod) (
         glowplug_late_compiles_total > 0
         and increase(glowplug_late_compiles_total[15m]) > 0
-        unless on (namespace, deployment, pod) glowplug_phase{phase="Observing"} == 1
+        unless on (namespace, deployment, pod) (glowplug_phase{phase="Observing"} == 1 unless on (namespace, deployment, pod) glowplug_group_worker)
       )
     for: 0s
     labels:
@@ -292,8 +292,8 @@ groups:
       severity: critical
     annotations:
       summary: A model is short of pods, and is stalled.
-      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} is stalled, with {{ $value }} of its pods not Ready. Its Stalled condition says why. If a new version is the cause, run
-        `glowplug rollback {{ $labels.deployment }} -n {{ $labels.namespace }}`.
+      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} is stalled, with {{ $value }} of its replicas not Ready. Its Stalled condition says why. If a new version is the cause,
+        run `glowplug rollback {{ $labels.deployment }} -n {{ $labels.namespace }}`.
       runbook: docs/guides/runbook.md#glowplugcapacitylost
   - alert: GlowplugStalled
     expr: |-
@@ -329,7 +329,7 @@ groups:
       severity: warning
     annotations:
       summary: A model has been short of pods for a long time.
-      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} has {{ $value }} of its pods not Ready. Its Ready condition says why.
+      description: VLLMDeployment {{ $labels.namespace }}/{{ $labels.deployment }} has {{ $value }} of its replicas not Ready. Its Ready condition says why.
       runbook: docs/guides/runbook.md#glowplugshortofpods
   - alert: GlowplugRolledBack
     expr: |-

@@ -94,7 +94,13 @@ def warm(**changes):
 def with_every_metric():
     """No real pod has them all at once."""
     speed = SpeedReport(device="H100", timings=[Timing(name="decode", size=16, seconds=0.11)])
-    return warm(trend__host_seconds_to_limit=1, stage="weights", speed=speed)
+    return warm(trend__host_seconds_to_limit=1, stage="weights", speed=speed, leader="llama-0")
+
+
+def group_worker(status):
+    """The same ranks in a worker pod of a group."""
+    role = {"phase": Phase.OBSERVING, "ready": True, "leader": "llama-0"}
+    return status.model_copy(update=role | dict.fromkeys(("engine", "warmup", "warmed_at")))
 
 
 def cold(phase, **fields):

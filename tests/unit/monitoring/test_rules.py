@@ -12,7 +12,7 @@ from tests.rigs.cluster.prometheus import promtool
 from tests.rigs.paths import REPO
 from tests.unit.monitoring.resource_stories import STORIES
 from tests.unit.monitoring.series import RULES, SCRAPES_A_MINUTE, run_rules, samples_of, selector
-from tests.unit.monitoring.statuses import GIB, MIB, cold, warm
+from tests.unit.monitoring.statuses import GIB, MIB, cold, group_worker, warm
 
 POD = {"namespace": "ml", "deployment": "llama", "pod": "llama-1"}
 EXHAUSTED = 'glowplug_operator_repairs_exhausted{namespace="ml", deployment="llama"}'
@@ -20,9 +20,9 @@ WITHOUT_AGENT = 'glowplug_operator_pods_without_agent{namespace="ml", deployment
 VLLM_UP = 'up{job="glowplug-vllm", namespace="ml", deployment="llama", pod="llama-1"}'
 
 
-def scraped(status):
+def scraped(status, pod=POD["pod"]):
     """A status of None is an agent that does not answer."""
-    target = POD | {"job": "glowplug-agent"}
+    target = POD | {"job": "glowplug-agent", "pod": pod}
     samples = samples_of(exposition(status), target) if status else {}
     return samples | {selector("up", **target): int(status is not None)}
 
@@ -68,6 +68,7 @@ def growth_cases(memory):
     leak = growing(memory, lasting=513 * MIB)
     return {
         "fires": [(2, leak)],
+        "fires in a group's worker": [(2, group_worker(leak))],
         "fires early if it is fast": [(2, growing(memory, steady=2049 * MIB))],
         "fires on through a lull": [(2, leak), (3, growing(memory, recent=300 * MIB))],
         "not for a cache that is filling": [(9, growing(memory, steady=2 * GIB, lasting=512 * MIB))],
@@ -85,6 +86,7 @@ FAILED = warm(phase=Phase.FAILED, ready=False)
 CASES = {
     "NeverWarm": {
         "fires": [(20, cold("Starting")), (11, cold("Warming"))],
+        "not for a group's worker": [(31, group_worker(cold("Starting")))],
         "not for a slow start": [(29, cold("Starting"))],
         "not for a long sleep": [(1, warm()), (31, cold("Asleep"))],
     },
@@ -96,6 +98,7 @@ CASES = {
     },
     "Thrashing": {
         "fires": [(2, THRASHING)],
+        "fires in a group's worker": [(2, group_worker(THRASHING))],
         "fires on until it is repaired": [(1, warm()), (30, THRASHING)],
         "not if only observed": [(2, observing(THRASHING))],
         "not for the retries of the start": [(9, warm())],
@@ -103,6 +106,8 @@ CASES = {
     },
     "Flushed": {
         "fires": [(2, FLUSHED)],
+        "fires in a group's worker": [(2, group_worker(FLUSHED))],
+        "not while a group warms up": [(3, group_worker(warm(**allocator(device_frees=99), baseline=None)))],
         "not for a rewarm's own flush": [(1, warm()), (0.5, FLUSHED), (2, REWARMED)],
         "not after a rewarm": [(2, FLUSHED), (0.25, REWARMED)],
         "not if only observed": [(2, observing(FLUSHED))],
@@ -110,6 +115,7 @@ CASES = {
     },
     "Fragmenting": {
         "fires": [(2, fragmented())],
+        "fires in a group's worker": [(2, group_worker(fragmented()))],
         "not if only observed": [(2, observing(fragmented()))],
         "not in a few segments": [(9, fragmented(segments=7, grown=2 * GIB))],
         "not within maxGrowth": [(9, fragmented(grown=512 * MIB))],
@@ -131,6 +137,7 @@ CASES = {
     },
     "LateCompiles": {
         "fires": [(1, warm()), (1, warm(late_compile_count=1))],
+        "fires in a group's worker": [(1, group_worker(warm(late_compile_count=n))) for n in (0, 1)],
         "not if only observed": [(1, observing(warm())), (1, observing(warm(late_compile_count=1)))],
         "not for ever": [(1, warm()), (16, warm(late_compile_count=1))],
         "not after a restart": [(1, warm()), (1, warm(late_compile_count=1)), (1, warm())],
@@ -144,6 +151,7 @@ CASES = {
         "fires with no plugin": [(6, warm(workers=[]))],
         "fires for one silent worker": [(6, warm(age_seconds=11))],
         "fires if the allocator cannot be read": [(6, warm(sample__allocator=None, plugin_errors=["x"]))],
+        "not for a group's worker": [(9, group_worker(warm()))],
         "not on a cpu": [(6, warm(sample__allocator=None))],
         "not for an error that costs no metric": [(6, warm(plugin_errors=["x"]))],
         "fires for vllm": [(6, warm(), {VLLM_UP: 0})],
@@ -258,3 +266,51 @@ def test_the_dashboard_marks_each_flush_and_repair_once(tmp_path, case):
     name, intervals, count = MARKS[case]
     marks = grafana.fill(dict(grafana.queries())[name]["expr"], __interval="15s")
     check(tmp_path, intervals, f"sum(count_over_time(({marks})[1h:15s])) or vector(0)", {"{}": count})
+
+
+def panel(title):
+    expr = next(target["expr"] for name, target in grafana.queries() if name == title)
+    return grafana.fill(expr, __rate_interval="1m")
+
+
+WORKER = group_worker(warm())
+
+
+@pytest.mark.parametrize(
+    ("leader", "worker", "counts"),
+    [
+        (warm(), WORKER, (1, 0)),
+        (cold("Warming"), WORKER, (0, 1)),
+        (warm(), None, (1, 0)),
+        (None, None, (0, 1)),
+    ],
+)
+def test_the_dashboard_counts_a_group_by_its_leader(tmp_path, leader, worker, counts):
+    before, now = (
+        scraped(a, "llama-0") | scraped(b, "llama-0-1") for a, b in ((warm(), WORKER), (leader, worker))
+    )
+    queries = [f"{panel(title)} or vector(0)" for title in ("Warm pods", "Not warm")]
+    checks = [(8, query, {"{}": count}) for query, count in zip(queries, counts, strict=True)]
+    run_rules(tmp_path, [before] * 4 + [now] * 4, checks)
+
+
+def test_the_dashboard_shows_a_groups_worker_as_one(tmp_path):
+    [phases] = (each for each in grafana.dashboard()["panels"] if each["title"] == "Phase")
+    names = phases["fieldConfig"]["defaults"]["mappings"][0]["options"]
+    [code] = (int(code) for code, look in names.items() if look["text"] == "Worker of a group")
+    check(tmp_path, [(1, WORKER)], f"sum({panel('Phase')})", {"{}": code})
+
+
+@pytest.mark.parametrize(("later", "shown"), [(0, 0), (3, 1)])
+def test_a_workers_allocator_events_leave_out_its_groups_warm_up(tmp_path, later, shown):
+    def allocated(count, *, is_warm):
+        status = group_worker(warm(**allocator(device_allocs=count)))
+        for rank in () if is_warm else status.workers:
+            rank.baseline = None
+        return status
+
+    intervals = [(0.25, allocated(count, is_warm=False)) for count in range(0, 300, 50)]
+    intervals += [(2, allocated(count, is_warm=True)) for count in (300, 300 + later)]
+    check(
+        tmp_path, intervals, f"max_over_time(({panel('Allocator events')})[1h:15s]) > bool 0", {"{}": shown}
+    )
