@@ -30,7 +30,9 @@ class StandIn:
     def __init__(self, socket_path, *, ranks=1, port=None, **settings):
         self._socket_path = socket_path
         self.port = port or free_port()
-        self.requests = []
+        # By its id, the socket of a process on another node.
+        self.sockets = {}
+        self.requests, self.cores_asked = [], set()
         self.on_request = self.on_pack = None
         # Each adapter's path, and the routes that a middleware closes, with their status.
         self.adapters, self.closed = {}, {}
@@ -80,7 +82,9 @@ class StandIn:
     async def _connect(self, process):
         while True:
             with contextlib.suppress(OSError):
-                reader, writer = await asyncio.open_unix_connection(self._socket_path)
+                reader, writer = await asyncio.open_unix_connection(
+                    self.sockets.get(process["id"], self._socket_path)
+                )
                 self._connections[process["id"]] = process, writer
                 process["answered"] = 0
                 try:
@@ -128,6 +132,7 @@ class StandIn:
             return web.json_response({"version": "1", "data": [{"id": "m", "max_model_len": 512}, *adapters]})
         body = await (read_form(request) if request.content_type.startswith("multipart/") else request.json())
         self.requests.append((request.path, body))
+        self.cores_asked.add(request.headers.get("X-data-parallel-rank"))
         if self.on_request and (answer := await self.on_request(request.path, body)) is not None:
             return answer
         if request.path.endswith("_lora_adapter"):

@@ -23,7 +23,13 @@ class Group:
 def _url(address: str, port: int) -> URL:
     try:
         url = URL(f"http://{address.strip()}")
-        if url.host and url.path_qs == "/" and url.explicit_port != 0 and not url.user:
+        if (
+            url.host
+            and url.path_qs == "/"
+            and url.explicit_port != 0
+            and not url.user
+            and " " not in url.host
+        ):
             return url.with_port(url.explicit_port or port)
     except ValueError:
         pass

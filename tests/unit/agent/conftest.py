@@ -23,7 +23,7 @@ class Pod:
 
     def __init__(self, folder):
         self.folder, self.port, self.engine_port = folder, free_port(), free_port()
-        self.engine = self.siblings_file = None
+        self.engine = self.siblings_file = self.group = None
         self._agent = contextlib.AsyncExitStack()
 
     def new_engine(self, **settings):
@@ -33,9 +33,8 @@ class Pod:
     async def start_agent(self, key="", lifecycle=None, observe_only=False, **warmup):
         fallback = Address(f"http://127.0.0.1:{self.engine_port}", key)
         config = AgentConfig(warmup=Warmup(**warmup), lifecycle=lifecycle or {}, observe_only=observe_only)
-        context = running_sidecar(
-            self.folder, config, fallback, "127.0.0.1", self.port, self.folder / "order", self.siblings_file
-        )
+        files = self.folder / "order", self.siblings_file
+        context = running_sidecar(self.folder, config, fallback, "127.0.0.1", self.port, *files, self.group)
         self.agent = await self._agent.enter_async_context(context)
 
     async def stop_agent(self):

@@ -56,6 +56,8 @@ EMPTY |= {"resources": {"requests": {}, "limits": {}}, "serviceAccountName": ""}
 GOOD = {
     "least": document(),
     "longest name": document("a" * 63),
+    "a group with the longest name": document("a" * 46, nodes=2),
+    "one node with the longest name": document("b" * 63, nodes=1),
     "bare integer": document(args=["--max-num-seqs", 64]),
     "empty fields": document(args=None, warmup={"skip": None}),
     "zero": document(replicas=0, gpus=0, drift={"forSeconds": 0, "maxGrowth": "1.5Gi"}),
@@ -97,6 +99,8 @@ BAD = {
     "name with a dot": (document("llama-3.1"), "names a Service"),
     "name with a digit first": (document("8b"), "names a Service"),
     "long name": (document("a" * 64), "names a Service"),
+    "long name for a group": (document("a" * 47, nodes=2), "at most 46 characters"),
+    "no nodes": (document(nodes=0), "spec.nodes"),
     "negative replicas": (document(replicas=-1), "spec.replicas"),
     "quoted gpus": (document(gpus="2"), "spec.gpus"),
     "bare decimal": (document(args=["--gpu-memory-utilization", 0.9]), "spec.args[1]"),
