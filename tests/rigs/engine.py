@@ -95,7 +95,7 @@ class Engine:
             self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), self.env.get("PYTHONPATH")]))
         (folder / "glowplug.yaml").write_text(json.dumps({"warmup": warmup or {}, "lifecycle": lifecycle}))
         self._glowplug = glowplug
-        self._options = ["--host", "127.0.0.1", "--port", str(self.agent_port), "--config", "glowplug.yaml"]
+        self.options = ["--host", "127.0.0.1", "--port", str(self.agent_port), "--config", "glowplug.yaml"]
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def __enter__(self) -> Self:
@@ -119,7 +119,7 @@ class Engine:
         self.started = time.monotonic()
         command, env = [*self.launcher, *self.command], self.env
         if self._mode == "run":
-            command = [self._glowplug, "run", *self._options, "--", *command]
+            command = [self._glowplug, "run", *self.options, "--", *command]
         elif self._mode == "sidecar":
             self.start_agent()
             path = os.pathsep.join(filter(None, [str(self.folder / "plugin"), env.get("PYTHONPATH")]))
@@ -128,7 +128,7 @@ class Engine:
 
     def start_agent(self) -> None:
         env = {**self.env, "GLOWPLUG_DIR": str(self.folder), "GLOWPLUG_ENGINE_URL": self.url}
-        self.agent = self._spawn([self._glowplug, "agent", *self._options], env)
+        self.agent = self._spawn([self._glowplug, "agent", *self.options], env)
         self.wait(lambda: self.agent_get("/healthz")[0] == 200, "the agent", 60)
 
     def kill_agent(self) -> None:

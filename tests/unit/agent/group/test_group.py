@@ -52,6 +52,7 @@ async def pair(pod, monkeypatch):
     made = Pair(pod)
     yield made
     made.is_frozen = False
+    await made.engine.stop()
     await made.worker.stop_agent()
 
 
@@ -137,12 +138,9 @@ def test_a_worker_cannot_report_an_api_server():
 
 
 async def test_a_node_with_its_own_api_server_does_not_join(pair):
-    pair.worker.new_engine()
-    try:
-        status = await pair.worker.warm()
-    finally:
-        await pair.worker.engine.stop()
-        pair.leader.engine = None
+    await pair.leader.start_agent()
+    pair.engine, pair.leader.engine = pair.worker.new_engine(), None
+    status = await pair.worker.warm()
     assert (status.leader, pair.worker.agent.relay.standing) == (None, None)
 
 
