@@ -5,16 +5,16 @@ translates both to and from a LeaderWorkerSet.
 """
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from glowplug_operator.api.types import Json, Spec
+from glowplug_operator.api.types import Json, Spec, Status
 from glowplug_operator.controller.history import History, RecordedHistory
 from glowplug_operator.kube.cluster import Cluster, ClusterError
 from glowplug_operator.manifests import leader_worker_set, pinned_template
 from glowplug_operator.manifests.deployment import deadline_seconds
-from glowplug_operator.policy import facts, groups
+from glowplug_operator.policy import facts, group_rollout, groups
 from glowplug_operator.policy.diagnosis import Obstacle
 from glowplug_operator.policy.facts import Pod, Rollout
 
@@ -47,8 +47,8 @@ class SinglePods:
     def as_deployment(self, live: Json) -> Json:
         return live
 
-    def manifest(self, deployment: Json, live: Json | None, releases: Collection[str]) -> Json:
-        """Returns the child to apply. `releases` are the templates that a rollback may ask for."""
+    def manifest(self, deployment: Json, live: Json | None, replicas: Sequence[Pod], status: Status) -> Json:
+        """Returns the child to apply."""
         return deployment
 
     def pause(self, live: Json, replicas: Sequence[Pod]) -> Json:
@@ -86,15 +86,23 @@ class Groups(SinglePods):
     def as_deployment(self, live: Json) -> Json:
         return leader_worker_set.as_deployment(live)
 
-    def manifest(self, deployment: Json, live: Json | None, releases: Collection[str]) -> Json:
+    def manifest(self, deployment: Json, live: Json | None, replicas: Sequence[Pod], status: Status) -> Json:
         running = self.as_deployment(live) if live else None
+        releases = {*(each.template_hash for each in status.releases), *(each.release for each in replicas)}
+        spec, wanted = deployment["spec"], facts.template_hash(deployment["spec"]["template"]["metadata"])
+        limits = group_rollout.limits(
+            spec["strategy"]["rollingUpdate"], replicas, wanted, spec["replicas"], status.overdue_replicas
+        )
+        deployment = deployment | {"spec": spec | {"strategy": {"rollingUpdate": limits}}}
         return leader_worker_set.from_deployment(pinned_template.with_earlier(deployment, running, releases))
 
     def pause(self, live: Json, replicas: Sequence[Pod]) -> Json:
         # Groups are updated from the highest index down, and never below the partition.
         wanted = facts.rollout(self.as_deployment(live)).template_hash
-        old = (int(each.name.rpartition("-")[2]) for each in replicas if each.template_hash != wanted)
-        return {"rolloutStrategy": {"rollingUpdateConfiguration": {"partition": 1 + max(old, default=-1)}}}
+        old = [group_rollout.index_of(each) + 1 for each in replicas if each.template_hash != wanted]
+        # It never falls, since an old group is missing for a moment as it is made again.
+        held = live["spec"]["rolloutStrategy"]["rollingUpdateConfiguration"].get("partition", 0)
+        return {"rolloutStrategy": {"rollingUpdateConfiguration": {"partition": max([held, *old])}}}
 
     def explain(self, error: ClusterError) -> Obstacle | None:
         if error.code == 403 and "cannot get resource" in str(error):
@@ -109,6 +117,13 @@ class Groups(SinglePods):
             deadline_seconds=deadline_seconds(spec),
             progressed_at=datetime.fromisoformat(live["metadata"]["creationTimestamp"]),
         )
+        # A version that was given up gets a clean record if it is tried again.
+        present = {each.name for each in replicas}
+        self._crashes = {
+            name: crash
+            for name, crash in self._crashes.items()
+            if name in present or crash.template_hash == seen.template_hash
+        }
         self.must_poll = groups.may_be_refused(replicas, seen)
         if self.must_poll:
             fields = "involvedObject.kind=StatefulSet,reason=FailedCreate"

@@ -227,8 +227,7 @@ class Children:
             if spec.paused:
                 obstacle = _paused_changes(wanted, running, service(resource), live)
             else:
-                releases = {*(each.template_hash for each in status.releases), *(p.release for p in found)}
-                child = workload.manifest(wanted, live.get(kind), releases)
+                child = workload.manifest(wanted, live.get(kind), found, status)
                 obstacle, warnings = await self._apply_workload(child, live, found)
 
         outcome = Outcome(None, obstacle, outdated)

@@ -26,7 +26,7 @@ from glowplug_operator.kube.cluster import Cluster, ClusterError
 from glowplug_operator.manifests.agent_defaults import NO_DEFAULTS, AgentDefaults
 from glowplug_operator.policy import drift, events, patience, releases, repair, rollback, status, warmth
 from glowplug_operator.policy.diagnosis import Obstacle
-from glowplug_operator.policy.facts import LONG_AGO, Pod, ended_pods
+from glowplug_operator.policy.facts import LONG_AGO, Pod, departures, ended_pods
 from glowplug_operator.policy.repair.choice import EXHAUSTED
 from glowplug_operator.policy.repair.fleet import DryRunNeededError, Fleet
 from glowplug_operator.telemetry import metrics
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 # How long a ResourceQuota takes to release what a deleted pod used.
 QUOTA_LAG = timedelta(seconds=2)
+# How long after its grace period a pod should be gone.
+STUCK = timedelta(seconds=60)
 # The object was changed or deleted after we read it.
 _CONFLICTS = (404, 409)
 # Only a write shows whether the CRD has been upgraded.
@@ -95,6 +97,7 @@ class Reconciler:
         self._states: patience.States = {}
         self._pending_verdicts: dict[str, drift.PendingVerdict] = {}
         self._departures: list[datetime] = []
+        self._terminating: dict[str, datetime] = {}
         self._watched_since: datetime | None = None
         self._written_at = LONG_AGO
         self._crd_is_outdated: bool | None = None
@@ -142,6 +145,7 @@ class Reconciler:
         self._children.choose_kind(is_group=is_group)
         items = list(filter(self._children.workload.is_ours, items))
         found, self._departures = self._children.workload.replicas(items)
+        self._terminating = {it["metadata"]["name"]: end for it in items for end in departures([it])}
 
         facts = status.Facts(
             self._name,
@@ -237,6 +241,7 @@ class Reconciler:
             reports=self._recent.reports,
             unheard=self._recent.unheard,
             leaving=leaving,
+            stuck=[name for name, end in self._terminating.items() if now - end > STUCK],
             freed_at=self._freed_at,
         )
 

@@ -42,7 +42,7 @@ def from_deployment(deployment: Json) -> Json:
             "networkConfig": {"subdomainPolicy": "UniquePerReplica"},
             "rolloutStrategy": {
                 "type": "RollingUpdate",
-                "rollingUpdateConfiguration": spec["strategy"]["rollingUpdate"] | {"partition": 0},
+                "rollingUpdateConfiguration": {"partition": 0} | spec["strategy"]["rollingUpdate"],
             },
             "leaderWorkerTemplate": {
                 # From the template, so that a rollback restores both.

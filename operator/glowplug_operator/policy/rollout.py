@@ -132,7 +132,10 @@ def explain_wait(
 def unready_pods(replicas: Sequence[Pod], overdue: int) -> int:
     """Returns how many pods the PDB lacks because of `overdue` replicas, the longest unready first."""
     unready = sorted((pod for pod in replicas if not pod.ready), key=lambda pod: pod.ready_changed)[:overdue]
-    return overdue + sum(pod.nodes - 1 - sum(each.ready for each in pod.members) for pod in unready)
+    # The PDB expects a group's workers only once it has seen one of them.
+    return overdue + sum(
+        pod.nodes - 1 - sum(it.ready for it in pod.members) for pod in unready if pod.members
+    )
 
 
 def overdue_pods(progress: Progress, policy: BudgetSpec, now: datetime) -> int:

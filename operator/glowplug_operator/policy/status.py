@@ -21,7 +21,7 @@ from glowplug_operator.api.conditions import (
     condition,
 )
 from glowplug_operator.api.types import BudgetSpec, Notice, RolloutRecord, RolloutSpec, Status
-from glowplug_operator.policy import evictions, patience, repair, rollback, rollout, warmth
+from glowplug_operator.policy import evictions, group_rollout, patience, repair, rollback, rollout, warmth
 from glowplug_operator.policy.diagnosis import Obstacle, diagnose, refused
 from glowplug_operator.policy.facts import LONG_AGO, EndedPod, Pod, Rollout
 from glowplug_operator.policy.rollout import Progress
@@ -64,6 +64,8 @@ class Facts:
     namespace: str = ""
     # True if each of `pods` stands for a group.
     is_group: bool = False
+    # The names of pods that are still terminating well after their grace period.
+    stuck: Sequence[str] = ()
 
     @property
     def progress(self) -> Progress | None:
@@ -89,6 +91,36 @@ def _of_pod(
     return patience.with_pod(why, pod, facts.rollout_policy, now)
 
 
+def _of_groups(
+    facts: Facts, progress: Progress, record: RolloutRecord | None, now: datetime
+) -> Obstacle | None:
+    """Returns what holds up a LeaderWorkerSet, and would not hold up a Deployment."""
+    pods, wanted = facts.pods, progress.rollout.template_hash
+    if facts.stuck:
+        message = (
+            f"Pod {facts.stuck[0]} does not end, so its group cannot be made again. If its node is lost, "
+            f"delete that Node, or run `kubectl delete pod {facts.stuck[0]} --force`."
+        )
+        return Obstacle("PodStuck", message, stalled=True)
+    overdue = rollout.overdue_pods(progress, facts.budget_policy, now)
+    if group_rollout.keeps_extra_group(pods, wanted, progress.rollout.desired, overdue):
+        message = (
+            "The rollout waits for the groups of the last one, so that its extra group can go on serving."
+        )
+        return Obstacle("RollingOut", message)
+    replaces_first = facts.rollout_policy.strategy == "ReplaceFirst" or (record and record.replacing_first)
+    blocking = group_rollout.out_of_reach(pods, wanted)
+    if blocking and replaces_first and group_rollout.is_last_to_serve(pods):
+        why = diagnose(blocking[0], facts.reports.get(blocking[0].uid))
+        message = (
+            f"To reach the group of pod {blocking[0].name}, the rollout would have to stop the only one that "
+            "serves. Make room and set spec.rollout.strategy to Surge, or accept the outage and scale to "
+            f"{group_rollout.index_of(blocking[0]) + 1}. {why.message}"
+        )
+        return Obstacle("WaitingForGroup", message, stalled=why.stalled)
+    return None
+
+
 def _obstacle(facts: Facts, record: RolloutRecord | None, now: datetime) -> Obstacle | None:
     """Returns why the resource is not Ready. Pods of an older spec are ignored, since they are leaving."""
     progress, current = facts.progress, _current(facts)
@@ -102,6 +134,8 @@ def _obstacle(facts: Facts, record: RolloutRecord | None, now: datetime) -> Obst
     if not progress.is_rolling_out and len(current) - len(waiting) >= desired:
         return None
 
+    if facts.is_group and (held := _of_groups(facts, progress, record, now)):
+        return held
     # `rollout.maxSurge` may ask for more extra pods than there is room for.
     if progress.is_surging:
         waiting = [pod for pod in waiting if pod.unschedulable is None]

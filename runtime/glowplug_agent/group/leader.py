@@ -72,7 +72,7 @@ class Leader:
         socket = web.WebSocketResponse(heartbeat=protocol.PING_SECONDS, compress=False)
         await socket.prepare(request)
         commands: asyncio.Queue[Command] = asyncio.Queue()
-        sending = asyncio.create_task(_instruct(socket, commands, lambda: standing_of(node)))
+        sending: asyncio.Task[None] | None = None
         log.info("The agent of %s has joined.", self.group.host(node))
         try:
             with self._processes.linked(node, commands.put_nowait):
@@ -82,11 +82,16 @@ class Leader:
                     news = News.model_validate_json(message.data)
                     (self.leaving.add if news.leaving else self.leaving.discard)(node)
                     self._processes.relayed(node, news.reports, news.ended)
+                    # Only now, since the standing is about the ranks that it has reported.
+                    sending = sending or asyncio.create_task(
+                        _instruct(socket, commands, lambda: standing_of(node))
+                    )
         except ValueError:
             log.warning("The agent of %s cannot be understood. Give both one image.", self.group.host(node))
         finally:
             self.leaving.discard(node)
-            sending.cancel()
+            if sending:
+                sending.cancel()
         return socket
 
 

@@ -262,6 +262,10 @@ class Agent:
             if self.ready and not self.journal.was_ready:
                 self.journal.was_ready = True
                 self.journal.save(self._journal_file)
+            if boot is None:
+                # The workers of the last group may outlive its leader, and find this one under its name.
+                self.members.forget_unlinked()
+                self.members.ended.clear()
             if phase is not shown:
                 shown = phase
                 level = logging.ERROR if phase is Phase.FAILED else logging.INFO

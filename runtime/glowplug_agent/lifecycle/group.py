@@ -36,8 +36,6 @@ def reason_to_leave(agent: Agent, now: float) -> Leave | None:
     assert agent.leader
     boot, leave, processes, group = agent.facts.boot, _leave_of(agent), agent.members, agent.leader.group
     if boot is None:
-        # The workers of the last group may outlive its leader, and find this one under the same name.
-        processes.ended.clear()
         return None
     dead = [node for node, at in processes.ended.values() if now - at >= ENDED_SECONDS]
     if dead and not (leave and leave.drained):

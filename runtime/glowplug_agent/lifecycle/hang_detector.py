@@ -81,26 +81,23 @@ class HangDetector:
         lost, haste = processes.lost_nodes, GROUP_HASTE if any(w.node for w in processes.workers) else 1
         for engine, core in cores_of(processes).items():
             workers = [worker for worker in processes.workers if worker.engine == engine]
-            steps, is_lost = [worker.steps for worker in workers], [worker.node in lost for worker in workers]
+            steps, is_lost = (
+                [worker.steps for worker in workers],
+                any(worker.node in lost for worker in workers),
+            )
             ask, wait = ASK_AT * self._limit / haste, (LEAVE_AT - ASK_AT) * self._limit / haste
-            if any(is_lost):
+            if is_lost:
                 ask, wait = min(ask, LOST_ASK_SECONDS), min(wait, LOST_LEAVE_SECONDS)
             idle = self._intervals.get(engine)
             if idle is None or idle.steps != steps or (idle.probe and idle.probe.done()):
                 self._end(engine)
                 idle = self._intervals[engine] = _Interval(steps, failed)
             # A worker that has never counted a step has no hook to count them with.
-            if (
-                idle.expected_since is None
-                and (expected or any(is_lost) or failed != idle.failed)
-                and any(steps)
-            ):
+            if idle.expected_since is None and (expected or is_lost or failed != idle.failed) and any(steps):
                 idle.expected_since = now
             if idle.probe:
                 waited = now - idle.probed_at
-                # With no step to be seen, the probe may only be waiting in a long queue.
-                timed = 0 if all(is_lost) else (ask + waited) / self._limit
-                worst = max(worst, timed, LEAVE_AT if waited >= wait else ASK_AT)
+                worst = max(worst, (ask + waited) / self._limit, LEAVE_AT if waited >= wait else ASK_AT)
             elif idle.expected_since is not None and now - idle.expected_since >= ask:
                 idle.probe, idle.probed_at = asyncio.create_task(_probe(boot, nudge, core)), now
         return worst

@@ -93,6 +93,32 @@ async def test_a_leader_is_not_ready_on_its_workers_reports_alone(pair):
     assert (status.phase, status.ready) == ("Starting", False)
 
 
+async def test_ranks_that_outlive_the_last_group_are_forgotten(pair):
+    await pair.worker.start_agent()
+    await pair.leader.start_agent()
+    await pair.engine.start(only=[pair.remote])
+    await pair.leader.until(lambda: pair.leader.agent.members.workers)
+    await pair.worker.stop_agent()
+    assert (await pair.leader.until(lambda: not pair.leader.agent.members.workers)).workers == []
+
+
+async def test_a_lost_data_parallel_node_is_restarted_after_hang_seconds(pair):
+    pair.engine.settings |= {"world_size": 1, "all_engines": 2}
+    pair.remote |= {"engine": 1, "rank": 0}
+    await pair.warm(lifecycle={"hangSeconds": 1})
+
+    async def step_locally():
+        while True:
+            pair.engine.workers[0]["steps"] += 1
+            pair.engine.report()
+            await asyncio.sleep(0.01)
+
+    pair.is_frozen, stepping = True, asyncio.create_task(step_locally())
+    await pair.worker.stop_agent()
+    assert (await pair.leader.until(pair.restarts)).hangs == 1
+    stepping.cancel()
+
+
 async def test_the_leader_waits_for_a_missing_agent_then_fails_and_goes_on_when_it_joins(pair, monkeypatch):
     status = await pair.leader.warm("Warming")
     assert status.message == "Waiting for the agent on 127.0.0.1 to join the group."

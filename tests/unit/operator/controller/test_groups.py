@@ -213,6 +213,75 @@ async def test_pausing_holds_a_rollout_at_the_groups_that_it_has_not_reached():
     assert "EditUndone" not in world.events
 
 
+async def test_a_pause_holds_while_an_old_group_is_made_again():
+    world = Groups()
+    _, last = await world.serve()
+    world.edit(args=["--new"])
+    await world.run(TICK)
+    world.edit(paused=True)
+    await world.run(TICK)
+    world.replicas = [each for each in world.replicas if each not in last]
+    await world.run(TICK)
+    assert world.limits["partition"] == 2
+
+
+async def test_a_retry_is_not_judged_by_the_crashes_of_the_last_attempt():
+    world = Groups(rollout={"onFailure": "Rollback"})
+    await world.serve()
+    world.edit(args=["--new"])
+    await world.run(TICK)
+    for _ in range(2):
+        await crash(world, 2)
+    world.replicas = [each for each in world.replicas if each.group != 2]
+    await world.run(TICK)
+    assert world.status.rollback
+    world.annotate(names.ROLLBACK_ANNOTATION, "Retry")
+    await world.run(2 * TICK)
+    world.make(2, ready=False)
+    await world.run(2 * TICK)
+    assert world.status.rollback is None
+
+
+@pytest.mark.parametrize(
+    ("strategy", "replicas", "limits"),
+    [("Surge", 2, (1, 1)), ("ReplaceFirst", 3, (0, 2)), ("ReplaceFirst", 2, (0, 1))],
+)
+async def test_a_rollout_reaches_a_failed_group_unless_that_stops_the_service(strategy, replicas, limits):
+    world = Groups(replicas=replicas, rollout={"strategy": strategy})
+    await world.run(TICK)
+    for group in range(replicas):
+        world.make(group, ready=bool(group))[0].faults = set() if group else {"broken"}
+    world.edit(args=["--fixed"])
+    await world.run(2 * TICK)
+    assert (world.limits["maxSurge"], world.limits["maxUnavailable"]) == limits
+    assert (world.reason("Stalled") == "WaitingForGroup") is (limits == (0, 1))
+
+
+async def test_a_second_edit_waits_while_only_the_extra_group_serves():
+    world = Groups(replicas=1)
+    await world.run(TICK)
+    world.make(1)
+    leader, _ = world.make(0, ready=False)
+    world.edit(args=["--newer"])
+    await world.run(TICK)
+    assert world.limits == {"maxSurge": 1, "maxUnavailable": 0, "partition": 2}
+    assert "extra group can go on serving" in world.message()
+    leader.set_ready(True)
+    await world.run(TICK)
+    assert world.limits["partition"] == 0
+
+
+async def test_a_pod_on_a_lost_node_is_named_with_the_remedy():
+    world = Groups()
+    (leader, member), _ = await world.serve()
+    world.replicas.remove(leader)
+    member.gone_at = world.now
+    await world.run(60)
+    assert world.reason() == "Pending"
+    await world.run(60)
+    assert (world.reason(), "kubectl delete pod m-0-1 --force" in world.message()) == ("PodStuck", True)
+
+
 async def test_an_overdue_group_frees_only_the_pods_that_it_lacks_from_the_budget():
     world = Groups(disruptionBudget={"waitSeconds": 60})
     (leader, member), _ = await world.serve()
@@ -220,6 +289,9 @@ async def test_an_overdue_group_frees_only_the_pods_that_it_lacks_from_the_budge
         pod.set_ready(False)
         await world.run(90)
         assert world.objects["PodDisruptionBudget"]["spec"]["maxUnavailable"] == allowed
+    world.replicas.remove(member)
+    await world.run(TICK)
+    assert world.objects["PodDisruptionBudget"]["spec"]["maxUnavailable"] == 2
 
 
 async def test_drift_on_a_workers_rank_names_its_pod_and_the_leader_gets_the_order():
