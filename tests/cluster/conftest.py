@@ -3,7 +3,7 @@ import pytest
 
 from tests.cluster import release
 from tests.cluster.workload import Workload
-from tests.rigs.cluster import control
+from tests.rigs.cluster import control, leader_worker_set
 from tests.rigs.require import skip_unless_ci
 
 NAMESPACE = {
@@ -59,6 +59,13 @@ def cluster(rig):
 @pytest.fixture(scope="module")
 def operator(cluster):
     with release.installed(cluster):
+        yield
+
+
+@pytest.fixture(scope="module")
+def lws(cluster):
+    """LeaderWorkerSet's CRD, and the stand-in for its controller."""
+    with leader_worker_set.installed(cluster):
         yield
 
 
