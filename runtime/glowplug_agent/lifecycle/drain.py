@@ -25,8 +25,6 @@ _UNREAD = (
 
 async def _activity(agent: Agent, client: Client) -> tuple[bool, int]:
     """Returns whether a request may be in flight, and a number that changes with each new one."""
-    if agent.relay and (boot := agent.boots.current()) and boot.headless:
-        return agent.relay.is_needed(), 0
     if servers := agent.members.servers:
         agent.members.tell("drain")
         return any(server.open for server in servers), sum(server.begun for server in servers)
@@ -59,7 +57,8 @@ async def drain(agent: Agent, boot: Boot, *, settle: float, deadline: float) -> 
     async with contextlib.aclosing(Client(boot.address)) as client:
         # A hang replaces the journal's `leave`, which ends the drain.
         while agent.facts.boot == boot.id and agent.journal.leave is leave:
-            busy, count = await _activity(agent, client)
+            relay = agent.relay if boot.headless else None
+            busy, count = (relay.is_needed(), 0) if relay else await _activity(agent, client)
             now, before, steps = time.monotonic(), steps, [worker.steps for worker in processes.workers]
             # A prefill request has been answered before the decode pod reads its blocks.
             held = sum(core.held for core in processes.cores)
