@@ -66,6 +66,8 @@ serviceAccount:
 
 # Manage models only in these namespaces, with a Role in each and no ClusterRole. Empty means all.
 watchNamespaces: []
+# Adds LeaderWorkerSets to those Roles, for spec.nodes. Whoever installs the chart must hold that right.
+grantLeaderWorkerSets: false
 
 userRoles:
   # Adds VLLMDeployments to Kubernetes' view, edit and admin roles, unless watchNamespaces is set.

@@ -14,10 +14,12 @@
 - apiGroups: [apps]
   resources: [deployments]
   verbs: [get, list, watch, create, patch]
-# For spec.nodes. A rule needs no CRD, so this one is there whether or not LeaderWorkerSet is installed.
+{{- if or (not .Values.watchNamespaces) .Values.grantLeaderWorkerSets }}
+# For spec.nodes. It needs no CRD. A namespace's admin lacks this right, and so could not install the Role.
 - apiGroups: [leaderworkerset.x-k8s.io]
   resources: [leaderworkersets]
   verbs: [get, create, patch]
+{{- end }}
 # A rollback takes the earlier pod template from its ReplicaSet.
 - apiGroups: [apps]
   resources: [replicasets]

@@ -106,7 +106,10 @@ class Groups(SinglePods):
 
     def explain(self, error: ClusterError) -> Obstacle | None:
         if error.code == 403 and "cannot get resource" in str(error):
-            message = "The operator may not read LeaderWorkerSets. Upgrade the chart, which grants that."
+            message = (
+                "The operator may not read LeaderWorkerSets. Upgrade the chart, and if it has "
+                "watchNamespaces, set grantLeaderWorkerSets to true."
+            )
             return Obstacle("ApplyRefused", message, stalled=True)
         return _NO_CRD if error.code == 404 else None
 

@@ -35,6 +35,19 @@ def test_user_roles_are_aggregated_and_an_admin_can_grant_the_operator_its_right
     assert set() < rights(found["glowplug"]) <= rights(*ROLES)
 
 
+@pytest.mark.parametrize(
+    ("kind", "values", "granted"),
+    [
+        ("ClusterRole", [], True),
+        ("Role", ["watchNamespaces={a}"], False),
+        ("Role", ["watchNamespaces={a}", "grantLeaderWorkerSets=true"], True),
+    ],
+)
+def test_a_namespaced_release_gets_leader_worker_sets_only_if_it_asks(kind, values, granted):
+    rules = render(kind, *values)["glowplug"]["rules"]
+    assert any("leaderworkersets" in rule["resources"] for rule in rules) is granted
+
+
 def test_user_roles_can_be_left_out_and_a_namespaced_release_has_none():
     assert list(render("ClusterRole", "userRoles.enabled=false")) == ["glowplug"]
     assert render("ClusterRole", "watchNamespaces={a}") == {}

@@ -111,6 +111,20 @@ async def test_without_the_crd_it_says_what_to_install_and_goes_on_once_that_is_
     await world.serve()
 
 
+async def test_without_the_right_it_names_the_charts_value():
+    world = Groups()
+    allowed = world.get
+
+    async def get(kind, *rest):
+        if kind == KIND:
+            raise ClusterError(403, 'User "u" cannot get resource "leaderworkersets"')
+        return await allowed(kind, *rest)
+
+    world.get = get
+    await world.run(TICK)
+    assert (world.reason(), "grantLeaderWorkerSets" in world.message()) == ("ApplyRefused", True)
+
+
 async def test_a_worker_that_fits_no_node_is_named():
     world = Groups(replicas=1)
     await world.run(TICK)
